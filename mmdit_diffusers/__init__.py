@@ -1,0 +1,18 @@
+"""Train Stable Diffusion 3's dual-stream transformer on your own images, and share it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .hub.pipeline import MMDiTPipeline
+    from .modeling_mmdit import MMDiTTransformer2DModel
+
+__all__ = ["MMDiTPipeline", "MMDiTTransformer2DModel"]
+_HOMES = {"MMDiTPipeline": ".hub.pipeline", "MMDiTTransformer2DModel": ".modeling_mmdit"}
+
+
+def __getattr__(name: str) -> Any:
+    # Importing diffusers takes seconds, which `mmdit --help` and the image decoders should not pay.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,152 @@
+"""The installed pipeline: the shipped class, with safe loading, a model card and guarded pushes."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from safetensors import SafetensorError
+
+from .. import modeling_mmdit, pipeline_mmdit
+from ..errors import UserError, require
+from . import card
+from .push import SHARED_FILES, Repo
+
+DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+
+
+def load_whole(kind: Any, source: str | Path, ignore: str | tuple[str, ...] = (), **options: Any) -> Any:
+    """Load a diffusers or transformers model, which would otherwise only warn about weights that its file lacks."""
+    try:
+        model, report = kind.from_pretrained(source, use_safetensors=True, output_loading_info=True, **options)
+    except (RuntimeError, SafetensorError) as error:
+        raise UserError(f"The weights in {source} are damaged, or do not match their config: {error}") from error
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(ignore)):
+        raise UserError(f"{source} lacks {len(missing)} weights, such as {missing[0]}.")
+    return model.eval().requires_grad_(False)
+
+
+class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
+    __doc__ = pipeline_mmdit.MMDiTPipeline.__doc__
+    source_folder: Path | None = None
+
+    @classmethod
+    def download(cls, pretrained_model_name: str, **kwargs: Any) -> str:
+        """Fetch the pipeline's data files, and none of its code."""
+        options = {key: kwargs[key] for key in DOWNLOAD_OPTIONS if key in kwargs}
+        try:
+            return snapshot_download(
+                pretrained_model_name, allow_patterns=SHARED_FILES, ignore_patterns="*.py", **options
+            )
+        except (HFValidationError, RepositoryNotFoundError, LocalEntryNotFoundError) as error:
+            problem = "is neither a folder nor a repo on the Hub that can be reached with your login"
+            raise UserError(f"{pretrained_model_name!r} {problem}: {error}") from error
+
+    @classmethod
+    def load_config(cls, *args: Any, **kwargs: Any) -> Any:
+        """Read the index, pointing it back from the source files in the folder to the installed classes."""
+        result = super().load_config(*args, **kwargs)
+        index = result[0] if isinstance(result, tuple) else result
+        if index.get("_class_name") != ["pipeline_mmdit", "MMDiTPipeline"]:
+            raise UserError(f"This is a {index.get('_class_name')}, not an MMDiT pipeline; see `mmdit convert`.")
+        if (version := index.get("format_version", 1)) > pipeline_mmdit.FORMAT_VERSION:
+            raise UserError(f"This pipeline has format {version}, which needs a newer mmdit_diffusers; upgrade it.")
+        index["_class_name"] = cls.__name__
+        index["transformer"] = [modeling_mmdit.__name__, "MMDiTTransformer2DModel"]
+        for name in ("scheduler", *cls._optional_components):
+            library, kind = index.get(name, (None, None))
+            if library not in (None, "diffusers", "transformers") or str(kind).startswith(
+                ("AutoModel", "AutoTok", "AutoProc")
+            ):
+                raise UserError(f"The {name} is a {library}.{kind}, which could run code from the repo; it is refused.")
+        return result
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> "MMDiTPipeline":
+        """Load from a folder or a Hub id. No code from there is run, and nothing is unpickled."""
+        folder = Path(pretrained_model_name_or_path).expanduser()
+        if not folder.is_dir():
+            folder = Path(cls.download(os.fspath(pretrained_model_name_or_path), **kwargs))
+        if not (folder / cls.config_name).is_file():
+            raise UserError(f"{pretrained_model_name_or_path} holds no pipeline: it has no {cls.config_name}.")
+        kind = cls.load_config(folder).get("text_encoder", (None, None))[1]
+        if kind and "text_encoder" not in kwargs:
+            dtype, variant = kwargs.get("dtype", kwargs.get("torch_dtype")), kwargs.get("variant")
+            kwargs["text_encoder"] = load_whole(
+                getattr(require("transformers", "text"), kind),
+                folder / "text_encoder",
+                dtype=dtype.get("text_encoder", dtype.get("default")) if isinstance(dtype, dict) else dtype,
+                variant=variant if any(folder.glob(f"text_encoder/*.{variant}[.-]*")) else None,
+            )
+        pipe = super().from_pretrained(folder, **kwargs | {"use_safetensors": True, "trust_remote_code": False})
+        pipe.source_folder = folder
+        return pipe
+
+    def save_pretrained(self, save_directory: str | os.PathLike, push_to_hub: bool = False, **kwargs: Any) -> None:
+        """Save with a model card. A loaded pipeline brings its pictures, results and edited card along."""
+        folder = Path(save_directory)
+        super().save_pretrained(folder, push_to_hub, **kwargs)
+        for name in card.COMPANIONS:
+            if self.source_folder and (self.source_folder / name).is_file() and not (folder / name).exists():
+                shutil.copyfile(self.source_folder / name, folder / name)
+        card.write_card(folder)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        token: str | None = None,
+        commit_message: str | None = None,
+        variant: str | None = None,
+        **kwargs: Any,
+    ) -> str:
+        """Upload to a private repo. A public one, new or existing, needs `private=False`."""
+        repo = Repo(repo_id, public=private is False, token=token)
+        repo.prepare()
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, variant=variant)
+            return repo.push(Path(folder), commit_message, **kwargs)
+
+
+def hub_id(source: str | None) -> str | None:
+    """How a pretrained part may be named in public: by its Hub id, never by a local path."""
+    return source if source and not Path(source).expanduser().exists() else None
+
+
+def load_vae(source: str) -> Any:
+    """A diffusers autoencoder, on its own or inside a pipeline."""
+    import diffusers
+
+    try:
+        config, subfolder = diffusers.AutoencoderKL.load_config(source), None
+    except OSError:
+        try:
+            config, subfolder = diffusers.AutoencoderKL.load_config(source, subfolder="vae"), "vae"
+        except OSError as error:
+            raise UserError(f"--vae {source} is no folder or Hub repo with an autoencoder: {error}") from error
+    if (kind := config.get("_class_name")) not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
+        raise UserError(f"--vae {source} is a {kind}, not an AutoencoderKL, AutoencoderTiny or AutoencoderDC.")
+    return load_whole(getattr(diffusers, kind), source, subfolder=subfolder)
+
+
+def load_text_encoder(source: str) -> tuple[Any, Any]:
+    """The text half of a T5 or CLIP model, and its tokenizer."""
+    transformers = require("transformers", "text")
+    transformers.logging.set_verbosity_error()  # it would list every weight of the other half
+    kinds = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
+    kinds |= {"clip": "CLIPTextModel", "clip_text_model": "CLIPTextModel"}
+    try:
+        family = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
+    except (OSError, ValueError) as error:
+        raise UserError(f"--text_encoder {source} is no folder or Hub repo that can be reached: {error}") from error
+    if family not in kinds:
+        raise UserError(f"--text_encoder {source} is a {family} model; use a T5 or CLIP one.")
+    encoder = load_whole(getattr(transformers, kinds[family]), source, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, padding_side="right")
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:  # transformers makes an empty one when files are missing
+        raise UserError(f"--text_encoder {source} has no tokenizer files.")
+    return encoder, tokenizer

@@ -1,0 +1,99 @@
+"""The training loop, the same for every objective."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..data.batches import Batches
+from ..errors import UserError
+from ..flags import TrainFlags
+from .budget import Budget, Progress
+from .monitor import Monitor
+from .plan import Plan
+from .step import Step
+from .team import Team
+
+REPORT_EVERY = 10  # steps; the only moments at which the host waits for the device
+MOST_FAILURES = 30  # in a row; fp16's scaler can need 16 to find its range
+CHECKPOINT_SECONDS = 60
+CHECKPOINT_SHARE = 0.015  # of the run, at most
+EXIT_SECONDS = 2.5  # for Python and the launcher to shut down
+
+
+@dataclass
+class Loop:
+    flags: TrainFlags
+    team: Team
+    plan: Plan
+    budget: Budget
+    progress: Progress
+    batches: Batches
+    step: Step
+    monitor: Monitor
+    save: Callable[[bool], None]  # takes whether there is time for pictures
+    validate: Callable[[], None]
+
+    def report(self, steps: int, last: bool) -> bool:
+        """Log the latest steps, and say whether the weights are fit to be saved."""
+        progress = self.progress
+        loss, good = self.team.accelerator.reduce(self.step.totals.clone(), "mean").tolist()
+        self.step.totals.zero_()
+        progress.skipped_steps += steps - round(good)
+        self.monitor.record(loss / good if good else None, steps - round(good), self.step.optimizer.rate.item())
+        failures = int(self.step.optimizer.failed_in_a_row.item())
+        if failures >= (min(MOST_FAILURES, (progress.step + 1) // 2) if last else MOST_FAILURES):
+            raise UserError(
+                f"The last {failures} steps, up to step {progress.step}, were not finite. None was saved, and"
+                " earlier checkpoints are intact. Run again with another --mixed_precision, or start a new run with a"
+                " lower --learning_rate."
+            )
+        return failures == 0
+
+    def run(self) -> int:
+        """Train to the end of the budget and return 0, or until a signal and return its number."""
+        flags, team, budget, progress = self.flags, self.team, self.budget, self.progress
+        team.largest(0)  # every rank has its cache
+        # Clocks are read as offsets from here: a monotonic one does not jump, nor count a laptop's sleep.
+        began, seconds, trained = (
+            time.monotonic(),
+            progress.seconds + time.time() - team.start_time,
+            progress.training_seconds,
+        )
+        # An early first checkpoint also measures how much time the last one needs.
+        due = min(CHECKPOINT_SECONDS, 0.15 * budget.seconds if budget.seconds else CHECKPOINT_SECONDS)
+        budget.reserve, reported, first = EXIT_SECONDS + 2, progress.step, progress.step
+        progress.seconds = team.largest(seconds)[0]
+        seconds = progress.seconds
+
+        for batch, draws in self.batches.starting_at(progress.step):
+            factor = budget.rate_factor(progress) if self.plan.anneal else 1.0
+            self.step.optimizer.rate.fill_(self.plan.learning_rate * factor)
+            self.step(self.step.objective.draw(batch, draws))
+            progress.step += 1
+
+            running, signal = team.largest(time.monotonic() - began, team.stop_requested())
+            progress.seconds, progress.training_seconds = seconds + running, trained + running
+            out_of_time = budget.seconds is not None and budget.seconds_left(progress) <= running / (
+                progress.step - first
+            )
+            progress.spent_budget = budget.seconds if out_of_time and budget.seconds else progress.spent_budget
+            finished = budget.is_spent(progress)
+            every = flags.checkpointing_steps
+            saving = finished or signal or (progress.step % every == 0 if every else running >= due)
+            validating = flags.validation_steps and not signal and progress.step % flags.validation_steps == 0
+
+            healthy = True
+            if saving or validating or progress.step % REPORT_EVERY == 0:
+                healthy, reported = self.report(progress.step - reported, finished), progress.step
+            self.monitor.advance()
+            if validating:
+                team.lead(self.validate)
+            if saving and (healthy or finished):
+                before = time.monotonic()
+                team.lead(lambda: self.save(not signal))  # noqa: B023 (called at once)
+                cost = team.largest(time.monotonic() - before)[0]
+                budget.reserve = EXIT_SECONDS + 1.2 * cost
+                due = running + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
+            if finished or signal:
+                return 0 if finished else int(signal)
+        raise AssertionError("batches never end")

@@ -1,0 +1,122 @@
+"""Enough of the Hub's HTTP API, on loopback, for the real client to create, upload and download."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+import time
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+WRITE_TOKEN, READ_TOKEN = "hf_writeTokenOfTheTestServer", "hf_readTokenOfTheTestServer"
+
+
+@dataclass
+class Repository:
+    private: bool
+    commits: dict = field(default_factory=lambda: {"0" * 40: {}})
+
+    @property
+    def head(self):
+        return list(self.commits)[-1]
+
+    @property
+    def files(self):
+        return self.commits[self.head]
+
+    def commit(self, changes):
+        files = {name: data for name, data in (self.files | changes).items() if data is not None}
+        self.commits[hashlib.sha1(repr((len(self.commits), files.keys())).encode()).hexdigest()] = files
+        return self.head
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, body, status=200, **headers):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        for name, value in headers.items():
+            self.send_header(name.replace("_", "-"), value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def serve(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        hub.requests.append(f"{self.command} {path}")
+        for word, faults in hub.faults.items():
+            if word in path and faults:
+                fault = faults.pop(0)
+                if not isinstance(fault, float):
+                    return self.connection.close() if fault == "drop" else self.reply({"error": "injected"}, fault)
+                time.sleep(fault)
+        if path.startswith("/blobs/"):
+            hub.blobs[path.removeprefix("/blobs/")] = body
+            return self.reply({})
+        if path == "/api/validate-yaml":
+            return self.reply({})
+        if self.command == "POST" and token != WRITE_TOKEN:
+            return self.reply({"error": "no write access"}, 403 if token == READ_TOKEN else 401)
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked['organization'] or 'me'}/{asked['name']}"
+            status = 409 if name in hub.repos else 200
+            hub.repos.setdefault(name, Repository(bool(asked.get("private")) or asked.get("visibility") == "private"))
+            return self.reply({"url": f"{hub.url}/{name}"}, status)
+
+        match = re.fullmatch(r"(?:/api/models)?/([\w-]+/[\w-]+)(?:\.git)?(?:/(\w+)/([^/]+)/?(.*))?", path)
+        name, action, revision, rest = match.groups() if match else (None,) * 4
+        repo = hub.repos.get(name)
+        if repo is None or (repo.private and token not in (WRITE_TOKEN, READ_TOKEN)):
+            return self.reply({"error": "no such repo"}, 404, X_Error_Code="RepoNotFound")
+        if action == "preupload":
+            modes = {True: "lfs", False: "regular"}
+            paths = [file["path"] for file in json.loads(body)["files"]]
+            files = [{"path": p, "uploadMode": modes[p.endswith(".safetensors")], "shouldIgnore": False} for p in paths]
+            return self.reply({"files": files})
+        if action == "info":
+            blobs = json.loads(body)["objects"]
+            upload = [{**blob, "actions": {"upload": {"href": f"{hub.url}/blobs/{blob['oid']}"}}} for blob in blobs]
+            return self.reply({"objects": upload})
+        if action == "commit":
+            read = {
+                "file": lambda value: base64.b64decode(value["content"]),
+                "lfsFile": lambda value: hub.blobs[value["oid"]],
+                "deletedFile": lambda value: None,
+            }
+            lines = [json.loads(line) for line in body.splitlines()][1:]
+            sha = repo.commit({line["value"]["path"]: read[line["key"]](line["value"]) for line in lines})
+            return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{sha}", "commitOid": sha})
+
+        sha = repo.head if revision in (None, "main") else revision
+        if sha not in repo.commits:
+            return self.reply({"error": "no such revision"}, 404, X_Error_Code="RevisionNotFound")
+        files = repo.commits[sha]
+        oids = {file: hashlib.sha1(data).hexdigest() for file, data in files.items()}
+        if action == "tree":
+            return self.reply([{"type": "file", "path": f, "size": len(files[f]), "oid": oids[f]} for f in files])
+        if action != "resolve":
+            siblings = [{"rfilename": file} for file in files]
+            return self.reply({"id": name, "sha": sha, "private": repo.private, "siblings": siblings})
+        if rest not in files:
+            return self.reply({"error": "no such file"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
+        return self.reply(files[rest], ETag=f'"{oids[rest]}"', X_Repo_Commit=sha)
+
+    do_GET = do_HEAD = do_POST = do_PUT = serve
+
+
+class Hub(ThreadingHTTPServer):
+    """`faults` maps a word of a path to what its next requests meet: a status, "drop", or seconds of delay."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.blobs, self.faults, self.requests = {}, {}, {}, []
+        threading.Thread(target=self.serve_forever, daemon=True).start()
