@@ -9,7 +9,7 @@ from simple_parsing import field as flag
 
 from .errors import UserError
 
-Preset = Literal["tiny", "mini", "small", "base", "large", "xl", "xxl", "tutorial", "dit"]
+Preset = Literal["micro", "tiny", "mini", "small", "base", "large", "xl", "xxl", "tutorial", "dit"]
 Precision = Literal["no", "bf16", "fp16"]
 
 

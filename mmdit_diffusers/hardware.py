@@ -45,7 +45,7 @@ def nominal_flops(device: torch.device, precision: str) -> float:
         card = torch.cuda.get_device_properties(device)
         return card.multi_processor_count * {9: 1.2e12, 10: 2e12, 8: 5e11}.get(card.major, 2e11)
     if device.type == "cpu":
-        return torch.get_num_threads() ** 0.8 * (9e10 if precision == "bf16" else 4e10)
+        return torch.get_num_threads() ** 0.8 * (7e10 if precision == "bf16" else 3.5e10)
     return 1e12
 
 

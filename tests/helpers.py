@@ -13,7 +13,7 @@ import torch
 from accelerate.state import AcceleratorState
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel
 from mmdit_diffusers.cli import main
@@ -140,7 +140,7 @@ def train(output, data, steps=6, **flags):
 
 def final_state(folder):
     newest = max(folder.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
-    return load_file(newest / "training_state.safetensors")
+    return load((newest / "training_state.safetensors").read_bytes())
 
 
 def assert_same_state(first, second, tolerance=0.0):

@@ -54,9 +54,11 @@ class Handler(BaseHTTPRequestHandler):
         for word, faults in hub.faults.items():
             if word in path and faults:
                 fault = faults.pop(0)
-                if not isinstance(fault, float):
+                if not callable(fault):
                     return self.connection.close() if fault == "drop" else self.reply({"error": "injected"}, fault)
-                time.sleep(fault)
+                deadline = time.monotonic() + 60
+                while not fault() and time.monotonic() < deadline:
+                    time.sleep(0.01)
         if path.startswith("/blobs/"):
             hub.blobs[path.removeprefix("/blobs/")] = body
             return self.reply({})
@@ -113,7 +115,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    """`faults` maps a word of a path to what its next requests meet: a status, "drop", or seconds of delay."""
+    """`faults` maps a word of a path to what its next requests meet: a status, "drop", or a condition to wait for."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)

@@ -1,8 +1,9 @@
+import accelerate
 import diffusers
 import numpy as np
 import pytest
 import torch
-from helpers import draw, seeded, tiny_pipeline, tiny_vae
+from helpers import draw, seeded, tiny_pipeline, tiny_vae, write_text_encoder
 from PIL import Image
 
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel
@@ -193,12 +194,16 @@ def test_progress_bar_config(capsys):
 
 
 @pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
-def test_offloading_keeps_the_images(offload, t5):
-    pipe = tiny_pipeline(
-        None, tiny_vae(), load_text_encoder(str(t5)), in_channels=4, text_dim=16, conv_channels=4, qk_norm=True
-    )
+def test_offloading_keeps_the_images(offload, tmp_path):
+    text = load_text_encoder(str(write_text_encoder(tmp_path, "clip")))
+    pipe = tiny_pipeline(None, tiny_vae(), text, in_channels=4, text_dim=16, conv_channels=4, qk_norm=True)
     expected = draw(pipe, "left", guidance_scale=2)
-    getattr(pipe, offload)(device="cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available() or "model" in offload:
+        getattr(pipe, offload)(device="cuda" if torch.cuda.is_available() else "cpu")
+    else:  # the same hooks; diffusers would name the device "cpu:0", on which accelerate fails for any model
+        for model in (pipe.text_encoder, pipe.transformer, pipe.vae):
+            accelerate.cpu_offload(model, torch.device("cpu"), offload_buffers=True)
+        assert all(weight.is_meta for weight in pipe.transformer.parameters())
     torch.testing.assert_close(draw(pipe, "left", guidance_scale=2).cpu(), expected, atol=5e-3, rtol=0)
 
 

@@ -55,7 +55,9 @@ def open_image(source: Source) -> Image.Image:
 
 def upright_size(source: Source) -> tuple[int, int]:
     with open_image(source) as image:
-        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        # PNG's own `getexif` would decode the image, and a TIFF's size is already the upright one.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        on_its_side = orientation in (5, 6, 7, 8) and image.format != "TIFF"
         return image.size if on_its_side else image.size[::-1]
 
 
@@ -126,8 +128,9 @@ class Framing:
             elif image.mode not in ("RGB", "L", "CMYK"):
                 image = image.convert("RGB")
             if image.size != (width, height):  # Pillow weights by alpha, so hidden colours do not bleed
-                resize = ImageOps.fit if self.crop else ImageOps.contain
-                image = resize(image, (width, height), Image.Resampling.BICUBIC)
+                scale = min(width / image.width, height / image.height)
+                whole = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+                image = ImageOps.fit(image, (width, height)) if self.crop else image.resize(whole)  # both bicubic
             if profile and image.mode != "L" and (transform := srgb_transform(profile, image.mode)):
                 image = transform.apply(image)
             if image.mode == "RGBA" or image.size != (width, height):

@@ -13,7 +13,7 @@ from ..flags import DataFlags
 from . import packed
 from .folders import TABLE_NAMES, read_folder
 from .images import IMAGE_SUFFIXES
-from .records import Reader, normal
+from .records import Reader, natural_order, normal
 
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "t10k": "test"}
@@ -37,7 +37,7 @@ def walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str,
     if (real := os.path.realpath(folder)) in above:  # a link back to a folder that contains it
         return
     with os.scandir(folder) as scan:
-        entries = sorted(scan, key=lambda entry: normal(entry.name))
+        entries = sorted(scan, key=lambda entry: natural_order(normal(entry.name)))
     for entry in entries:
         if entry.name.startswith((".", "~$")) or entry.name.lower() in LITTER:
             continue

@@ -98,8 +98,6 @@ def tar_samples(path: Path) -> Iterator[tuple[str, dict[str, bytes]]]:
                 for member in group
                 if (file := tar.extractfile(member))
             }
-            if any(part.startswith(("csv", "jsonl")) for part in parts) and name.endswith("metadata"):
-                raise UserError(f"{path} is an archive of a folder, not a WebDataset shard; unpack it first.")
             yield name, parts
     # tarfile takes a cut between two members, or inside a header, for the end.
     if path.suffix.lower() == ".tar" and path.stat().st_size < tar.offset + tarfile.BLOCKSIZE:
@@ -127,11 +125,17 @@ def read_tars(root: Path, names: Sequence[str], flags: DataFlags) -> Reader:
     condition = Condition.among(list(dict.fromkeys(key for *_, row in first for key in row)), flags, names[0])
 
     def records() -> Iterator[Record]:
+        folders: dict[str, str] = {}
         for source, image, row in samples():
-            if image is None:
-                yield Record(source, problem="has no image next to it in the tar")
-            else:  # without a .cls file, a sample's folder would be its only label
-                yield condition.record(source, image, row)
+            shard, _, key = source.rpartition("#")
+            nested = folders.setdefault(shard, posixpath.dirname(key)) != posixpath.dirname(key)
+            if not any(condition) and (nested or posixpath.basename(key) == "metadata"):  # labels would be lost
+                raise UserError(f"{root / shard} is an archive of a folder, not a WebDataset shard; unpack it first.")
+            yield (
+                Record(source, problem="has no image next to it")
+                if image is None
+                else condition.record(source, image, row)
+            )
 
     return Reader("WebDataset", records)
 
@@ -191,7 +195,7 @@ def read_npz(root: Path, names: Sequence[str], flags: DataFlags, held_out: bool)
             keys = {match[2]: key for key, match in parts.items() if match and splits[key] in (wanted, None)}
             usual = [*IMAGE_COLUMNS, "x", "data", "arr_0"]
             image = find_column(list(keys), flags.image_column, usual, "--image_column", name)
-            if image is None and inside and held_out:
+            if held_out and (image is None or not inside):
                 return None
             if image is None:
                 raise UserError(f"{name}: name the images among {', '.join(file)} with --image_column.")

@@ -116,7 +116,7 @@ def from_sd3(source: Any) -> MMDiTTransformer2DModel:
     copy.layer("text_embedding", "context_embedder")
     for ours, theirs in (("time_embedding", "timestep_embedder"), ("pooled_embedding", "text_embedder")):
         copy.perceptron(ours, f"time_text_embed.{theirs}.linear_1", f"time_text_embed.{theirs}.linear_2")
-    copy.layer("output_modulation", "norm_out.linear", terms=[1, 0])  # scale comes first where there is no gate
+    copy.layer("final_modulation", "norm_out.linear", terms=[1, 0])  # scale comes first where there is no gate
     copy.layer("output", "proj_out")
 
     def attention(ours: str, theirs: str, inward: str, norm: str, out: str | None) -> None:

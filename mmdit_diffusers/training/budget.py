@@ -15,6 +15,7 @@ class Progress:
     step: int = 0
     seconds: float = 0.0  # on the clock, over all starts of the command
     training_seconds: float = 0.0  # of those, inside the loop
+    saving_seconds: float = 0.0  # of those, on checkpoints and previews
     spent_budget: float = 0.0  # the time budget that it ran to the end of
     skipped_steps: int = 0
     losses: list[list[float]] = field(default_factory=list)  # step, loss

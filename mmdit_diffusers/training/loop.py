@@ -17,7 +17,7 @@ REPORT_EVERY = 10  # steps; the only moments at which the host waits for the dev
 MOST_FAILURES = 30  # in a row; fp16's scaler can need 16 to find its range
 CHECKPOINT_SECONDS = 60
 CHECKPOINT_SHARE = 0.015  # of the run, at most
-EXIT_SECONDS = 2.5  # for Python and the launcher to shut down
+EXIT_SECONDS = 4.0  # for Python and the launcher to shut down
 
 
 @dataclass
@@ -92,6 +92,7 @@ class Loop:
                 before = time.monotonic()
                 team.lead(lambda: self.save(not signal))  # noqa: B023 (called at once)
                 cost = team.largest(time.monotonic() - before)[0]
+                progress.saving_seconds += cost
                 budget.reserve = EXIT_SECONDS + 1.2 * cost
                 due = running + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
             if finished or signal:

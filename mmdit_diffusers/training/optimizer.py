@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5  # Jordan et al. 2024
-MOMENTUM = 0.95
+MOMENTUM = 0.9  # the usual 0.95 lags too far behind in runs of a few thousand steps
 EMA_POWER = 17  # Karras et al. 2024, equation 2: the average spans about the last twentieth of the run, however long
 ALIGNMENT = 16  # elements; fast kernels want aligned weights
 

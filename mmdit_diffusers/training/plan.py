@@ -18,13 +18,9 @@ AUTOENCODER_MULTIPLE = 4
 @dataclass(frozen=True)
 class Size:
     layers: int
-    heads: int  # of 64 channels each
-    most_tokens: int
+    width: int
+    tokens: int  # about how many patches an image is cut into
     conv_channels: int
-
-    @property
-    def width(self) -> int:
-        return 64 * self.heads
 
     @property
     def parameters(self) -> float:
@@ -32,15 +28,17 @@ class Size:
 
 
 SIZES = {
-    "tiny": Size(2, 2, 16, 32),
-    "mini": Size(4, 3, 64, 32),
-    "small": Size(8, 4, 64, 64),
-    "base": Size(12, 6, 256, 64),
-    "large": Size(16, 10, 256, 128),
-    "xl": Size(20, 16, 1024, 128),
-    "xxl": Size(26, 20, 1024, 128),
+    "micro": Size(2, 64, 64, 32),
+    "tiny": Size(3, 96, 64, 32),
+    "mini": Size(6, 160, 64, 48),
+    "small": Size(8, 256, 256, 64),
+    "base": Size(12, 384, 256, 64),
+    "large": Size(16, 640, 256, 128),
+    "xl": Size(14, 1024, 1024, 128),
+    "xxl": Size(18, 1280, 1024, 128),
 }
-LEAST_SAMPLES = 400_000  # that the smallest model should see; it grows with the square root of the size
+AUTOMATIC = ("micro", "tiny", "mini", "small", "base", "large")
+LEAST_SAMPLES = 75_000  # that the smallest model needs to see; a larger one needs more
 
 
 @dataclass
@@ -67,9 +65,9 @@ class Plan:
         return f"{shape}batch {self.batch_size}, {'Muon' if self.muon else 'AdamW'} at {self.learning_rate:.2g}"
 
 
-def choose_patch(grid: list[int], most_tokens: int) -> int:
+def choose_patch(grid: list[int], tokens: int) -> int:
     patches = (2**power for power in range(1, 13))
-    return next(patch for patch in patches if math.prod(-(-side // patch) for side in grid) <= 1.3 * most_tokens)
+    return next(patch for patch in patches if math.prod(-(-side // patch) for side in grid) <= 1.6 * tokens)
 
 
 def training_flops(size: Size, grid: list[int], patch: int, text_tokens: int) -> float:
@@ -87,7 +85,7 @@ def choose_plan(flags: TrainFlags, data: Dataset, vae: Any, text_encoder: Any, b
 
     def samples_seen(size: Size) -> float:
         flops = training_flops(
-            size, grid, flags.patch_size or choose_patch(grid, size.most_tokens), 16 if text_encoder else 2
+            size, grid, flags.patch_size or choose_patch(grid, size.tokens), 16 if text_encoder else 2
         )
         return min(
             (flags.max_train_minutes or math.inf)
@@ -100,26 +98,26 @@ def choose_plan(flags: TrainFlags, data: Dataset, vae: Any, text_encoder: Any, b
         )
 
     def affordable(size: Size) -> bool:
-        enough_data = size.parameters <= 2 * math.prod(data.shape)  # a larger model would only memorise
-        return enough_data and samples_seen(size) >= LEAST_SAMPLES * math.sqrt(
-            size.parameters / SIZES["tiny"].parameters
+        enough_data = size.parameters <= math.prod(data.shape) / 2  # a larger model would only memorise
+        return (
+            enough_data and samples_seen(size) >= LEAST_SAMPLES * (size.parameters / SIZES["micro"].parameters) ** 0.75
         )
 
-    automatic = [size for size in list(SIZES.values())[:5] if affordable(size)] or [SIZES["tiny"]]
+    automatic = [SIZES[name] for name in AUTOMATIC if affordable(SIZES[name])] or [SIZES["micro"]]
     size = SIZES.get(flags.preset or "", automatic[-1])
     if base:
-        size = Size(base.transformer.config.num_layers, max(1, base.transformer.output.in_features // 64), 256, 0)
+        size = Size(base.transformer.config.num_layers, base.transformer.output.in_features, 64, 0)
     article = flags.preset in ("tutorial", "dit")
     batch = given_batch or ways * math.ceil((256 if article else usual_batch) / ways)
     steps = samples_seen(size) / batch
-    rate = 8e-3 * math.sqrt(128 / size.width) * min(1.0, (2000 / steps) ** 0.3) * min(2.0, math.sqrt(batch / 64))
+    rate = 1.6e-2 * (64 / size.width) ** 0.8 * min(1.0, (1000 / steps) ** 0.3) * min(2.0, math.sqrt(batch / 64))
     # Larger images keep more of their shape under the same noise (Esser et al. 2024, section 5.3.2).
     shift = math.sqrt(max(1.0, math.prod(grid) / 32**2))
 
     if flags.objective == "vae":
         widths = [16, 32, 64] if team.device.type == "cpu" else [64, 128, 256]
         model = autoencoder_config(data, widths)
-        return Plan(model, given_batch or ways * math.ceil(usual_batch / 4 / ways), flags.learning_rate or rate / 2)
+        return Plan(model, given_batch or ways * math.ceil(usual_batch / 4 / ways), flags.learning_rate or rate / 4)
     if base:
         shift = (
             base.scheduler.config.get("shift", 1.0)
@@ -129,7 +127,7 @@ def choose_plan(flags: TrainFlags, data: Dataset, vae: Any, text_encoder: Any, b
         plan = Plan(
             {},
             batch,
-            flags.learning_rate or rate / (2 if flags.rank else 8),
+            flags.learning_rate or rate / (1 if flags.rank else 8 if flags.distill_from else 4),
             logit_mean=0.3 + math.log(shift),
             shift=shift,
         )
@@ -145,7 +143,7 @@ def choose_plan(flags: TrainFlags, data: Dataset, vae: Any, text_encoder: Any, b
         "dual_stream": flags.dual_stream and flags.preset != "dit",
         "prediction_type": "epsilon" if flags.objective == "ddpm" else "flow_prediction",
         "upsample_from": small_size(flags.upsample_from, grid) if flags.upsample_from else None,
-        "patch_size": flags.patch_size or (4 if article else choose_patch(grid, size.most_tokens)),
+        "patch_size": flags.patch_size or (4 if article else choose_patch(grid, size.tokens)),
     }
     patches = [-(-side // model["patch_size"]) for side in grid]
     if model["patch_size"] > max(2, *grid) or max(patches) > 256:
@@ -156,10 +154,11 @@ def choose_plan(flags: TrainFlags, data: Dataset, vae: Any, text_encoder: Any, b
         return Plan(
             model, batch, rate, muon=False, beta2=0.999, weight_decay=0.01, anneal=False, num_inference_steps=100
         )
+    head_width = 64 if size.width >= 256 else 32
     model |= {
         "num_layers": size.layers,
-        "num_attention_heads": size.heads,
-        "attention_head_dim": 64,
+        "num_attention_heads": size.width // head_width,
+        "attention_head_dim": head_width,
         "conv_channels": size.conv_channels,
         "qk_norm": size.layers > 4,  # deep models need it to stay stable
         "data_std": 1.0 if vae else 0.25 if flags.upsample_from else 0.5,

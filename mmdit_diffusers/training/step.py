@@ -18,7 +18,8 @@ class Step:
         self, accelerator: Accelerator, model: nn.Module, objective: Objective, optimizer: Optimizer, parts: int = 1
     ) -> None:
         self.accelerator, self.objective, self.optimizer, self.parts = accelerator, objective, optimizer, parts
-        self.model = accelerator.prepare(model)
+        # Moving the model now, even to where it is, could part its parameters from the optimizer's buffers.
+        self.model = accelerator.prepare_model(model, device_placement=False)
         self.scaler = accelerator.scaler or torch.amp.GradScaler(enabled=False)
         self.totals = torch.zeros(2, device=optimizer.weights.device)  # of losses and of steps, for good steps only
 

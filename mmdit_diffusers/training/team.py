@@ -59,7 +59,7 @@ class Team:
 
         refuse_unsupported(from_launcher)
         on_cpu = not torch.accelerator.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-        self.device = PartialState(cpu=on_cpu).device
+        self.device = torch.device("cpu") if on_cpu else PartialState().device  # not "cpu:0", to which `.to` copies
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also what it passes when not told
         self.precision = hardware.choose_precision(
             self.device, flags.mixed_precision or ((launched != "no" and launched) or None)

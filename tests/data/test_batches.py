@@ -1,0 +1,103 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from helpers import tiny_pipeline, tiny_vae
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmdit_diffusers.data import encoded
+from mmdit_diffusers.data.batches import Batches, Samples
+from mmdit_diffusers.data.load import load
+from mmdit_diffusers.flags import DataFlags
+from mmdit_diffusers.hub.pipeline import load_text_encoder
+from mmdit_diffusers.pipeline_mmdit import encode_images
+
+CPU = torch.device("cpu")
+
+
+def numbered(count):
+    return Samples(torch.arange(count * 2).byte().view(count, 1, 2, 1), torch.arange(count), torch.arange(count), count)
+
+
+def first_batches(batches, count, start=0):
+    return [
+        batch | {"noise": draws.normal(batch["data"]), "time": draws.stratified()}
+        for batch, draws in islice(batches.starting_at(start), count)
+    ]
+
+
+@given(st.integers(1, 30), st.integers(1, 40))
+def test_each_epoch_holds_each_sample_once(count, batch_size):
+    batches = Batches(numbered(count), CPU, batch_size, range(batch_size))
+    order = torch.cat([batch["class_labels"] for batch in first_batches(batches, 2 * count // batch_size + 1)])
+    assert order[:count].sort().values.tolist() == order[count : 2 * count].sort().values.tolist() == list(range(count))
+
+
+@given(st.sampled_from([1, 3, 100, 200]), st.integers(1, 4), st.integers(0, 50))
+def test_a_batch_is_the_same_on_any_number_of_processes(size, ranks, step):
+    def part(share):
+        return first_batches(Batches(numbered(7), CPU, size * ranks, share, 1, True, 0.5), 1, step)[0]
+
+    whole, parts = part(range(size * ranks)), [part(range(rank * size, (rank + 1) * size)) for rank in range(ranks)]
+    torch.testing.assert_close({key: torch.cat([part[key] for part in parts]) for key in whole}, whole, atol=0, rtol=0)
+    assert len(whole["noise"].unique(dim=0)) == size * ranks
+
+
+def test_streaming_gives_the_same_batches(monkeypatch):
+    resident = Batches(numbered(9), CPU, 4, range(4), flip=True, dropout=0.3)
+    monkeypatch.setattr(Samples, "placed", lambda *_: None)
+    streaming = Batches(numbered(9), CPU, 4, range(4), flip=True, dropout=0.3)
+    assert streaming.streams and not resident.streams
+    torch.testing.assert_close(first_batches(streaming, 7, 3), first_batches(resident, 10)[3:])
+
+
+def test_dropout_gives_the_null_label():
+    [batch] = first_batches(Batches(numbered(5), CPU, 4000, range(4000), dropout=0.1), 1)
+    assert (batch["class_labels"] == 5).float().mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_each_cached_latent_meets_its_own_caption(captioned, t5):
+    data, vae = load(captioned, DataFlags()), tiny_vae()
+    pipe = tiny_pipeline(text=load_text_encoder(str(t5)), text_dim=16)
+    pipe.register_to_config(max_sequence_length=4)
+    text, starts, cut = encoded.cached_text(data, pipe)
+    assert cut == 2 and len(starts) == len(data.captions) + 2
+    latents = torch.from_numpy(encoded.cached_latents(data, vae, True, "no"))
+    samples = Samples(
+        latents,
+        torch.arange(len(data)),
+        torch.from_numpy(data.conditions),
+        6,
+        torch.from_numpy(text),
+        torch.from_numpy(starts),
+    )
+    batches = Batches(samples, CPU, 16, range(16), flip=True)
+    [batch], rows = first_batches(batches, 1), batches.rows(0).numpy()
+
+    embeds, mask = pipe.encode_prompt([data.captions[index] for index in data.conditions[rows]])
+    assert torch.equal(batch["encoder_attention_mask"], mask)
+    torch.testing.assert_close(batch["encoder_hidden_states"][mask].float(), embeds[mask], atol=5e-3, rtol=0)
+    torch.testing.assert_close(
+        batches.null["encoder_hidden_states"].float(), pipe.encode_prompt("")[0], atol=5e-3, rtol=0
+    )
+    pixels = encoded.to_unit(data.images[rows]) * 2 - 1
+    matches = torch.stack(
+        [(batch["data"] - encode_images(vae, view)).abs().amax((1, 2, 3)) < 5e-3 for view in (pixels, pixels.flip(3))]
+    )
+    assert matches.any(0).all() and matches.any(1).all()
+
+
+def test_latents_resume_and_are_keyed_by_the_encoder(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(encoded, "VAE_SLICE_PIXELS", 640)
+    data, vae, calls = load(shapes, DataFlags(cache_dir=tmp_path)), tiny_vae(), []
+    vae.encoder.register_forward_hook(lambda *_: calls.append(1))
+    expected = np.array(encoded.cached_latents(data, vae, False, "no"))
+    [file] = data.folder.glob("latents-*.f16")
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 6 // 10])
+    for _ in range(2):
+        assert np.array_equal(encoded.cached_latents(data, vae, False, "no"), expected)
+    assert len(calls) == 4 + 2
+    vae.encoder.conv_out.bias.data += 1
+    assert not np.array_equal(encoded.cached_latents(data, vae, False, "no"), expected)
