@@ -29,6 +29,7 @@ def measure_ours(folder: Path, side: int) -> dict[str, float]:
     import torch
 
     from mmdit_diffusers.data.batches import Batches, Samples
+    from mmdit_diffusers.data.encoded import as_tensor
     from mmdit_diffusers.data.load import load
     from mmdit_diffusers.flags import DataFlags
 
@@ -39,7 +40,7 @@ def measure_ours(folder: Path, side: int) -> dict[str, float]:
     for _ in ("build", "reopen"):
         data = load(folder, flags)
         times.append(time.perf_counter())
-    samples = Samples(torch.from_numpy(data.images), torch.arange(len(data)), torch.from_numpy(data.conditions))
+    samples = Samples(as_tensor(data.images), torch.arange(len(data)), torch.from_numpy(data.conditions))
     for _ in itertools.islice(Batches(samples, torch.device("cpu"), BATCH, range(BATCH)).starting_at(0), 1000):
         pass
     return {

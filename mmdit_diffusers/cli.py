@@ -1,6 +1,7 @@
 """The `mmdit` command. Nothing heavy is imported until the flags have been read."""
 
 import dataclasses
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -58,6 +59,19 @@ def parse(command: str, words: Sequence[str]) -> Any:
     return read(words)
 
 
+def import_command(command: str) -> Any:
+    """Importing torch and diffusers makes millions of lasting objects; collecting them costs seconds, at exit too."""
+    name = f"{__package__}.commands.{command}"
+    if name not in sys.modules:
+        gc.disable()
+        try:
+            import_module(name)
+        finally:
+            gc.freeze()
+            gc.enable()
+    return sys.modules[name]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     command, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command not in COMMANDS:
@@ -66,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(0 if command in ("-h", "--help") else f"\nerror: there is no command {command!r}.")
     try:
         given = parse(command, words)
-        import_module(f".commands.{command}", __package__).run(given)
+        import_command(command).run(given)
     except (ValueError, OSError) as error:  # the two shipped files cannot import UserError, and raise these
         if sys.flags.dev_mode:
             raise

@@ -32,7 +32,7 @@ class DataFlags:
     image_column: str | None = None
     # The column that holds captions. Default: text, caption or prompt.
     caption_column: str | None = None
-    # The column that holds classes; "label" also names class folders. Captions win unless this is given.
+    # The column that holds classes; "label" also names class folders, and "none" ignores labels and captions.
     label_column: str | None = None
     # One number, or a height and a width. Default: the images' own size, up to 64 pixels (256 with --vae).
     resolution: list[int] = field(default_factory=list)
@@ -56,6 +56,10 @@ class DataFlags:
             raise UserError(f"--channels must be 1 or 3, not {self.channels}.")
         if self.caption_column and self.label_column:
             raise UserError("A model follows captions or classes: give --caption_column or --label_column, not both.")
+
+    @property
+    def unconditional(self) -> bool:
+        return self.label_column == "none"
 
 
 @dataclass(kw_only=True)

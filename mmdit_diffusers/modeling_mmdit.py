@@ -38,6 +38,11 @@ def modulate(tokens: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor
     return torch.addcmul(shift, F.layer_norm(tokens, tokens.shape[-1:], eps=eps), 1 + scale)
 
 
+def join(*streams: Tensor) -> Tensor:
+    """Concatenate (B, tokens, heads, head width), laid out head by head so that attention need not copy again."""
+    return torch.cat([stream.transpose(1, 2) for stream in streams], 2).transpose(1, 2)
+
+
 def perceptron(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, hidden), activation, nn.Linear(hidden, outputs))
 
@@ -59,16 +64,16 @@ class MMDiTAttnProcessor:
     _parallel_config = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        """(B, tokens, heads, head width) each, to (B, queries, D). `mask` is (B, 1, 1, keys), true where they count."""
+        """All are (B, tokens, heads, head width), the result too. `mask` is (B, 1, 1, keys), true where they count."""
         few = query.shape[:3].numel() * key.shape[1] <= MOST_EXPLICIT_SCORES
         if query.is_cpu and value.dtype == torch.bfloat16 and few and self._attention_backend is None:
             # In bf16 on a CPU, two plain products train several times faster than torch's fused kernel.
             query, key, value = (part.transpose(1, 2).contiguous() for part in (query, key, value))
             scores = (query * query.shape[-1] ** -0.5) @ key.mT
             scores = scores if mask is None else scores.masked_fill(~mask, -math.inf)
-            return (scores.softmax(-1) @ value).transpose(1, 2).flatten(2)
+            return (scores.softmax(-1) @ value).transpose(1, 2)
         options = {"backend": self._attention_backend, "parallel_config": self._parallel_config}
-        return dispatch_attention_fn(query, key, value, mask, **options).flatten(2)
+        return dispatch_attention_fn(query, key, value, mask, **options)
 
 
 class Projections(nn.Module):
@@ -138,16 +143,17 @@ class Block(nn.Module, AttentionModuleMixin):
             text_attention: Any = self.text.attention or image_attention
             normed, text_terms = self.text.begin(text, cond)
             *text_query, text_key, text_value = text_attention(normed)
-            key, value = torch.cat([key, text_key], 1), torch.cat([value, text_value], 1)
-            query = torch.cat([query, *text_query], 1) if self.text.mlp else query
-        attended = self.processor(query, key, value, mask)  # (B, queries, D)
+            key, value = join(key, text_key), join(value, text_value)
+            query = join(query, *text_query) if self.text.mlp else query
+        attended = self.processor(query, key, value, mask)
         if self.text and self.text.mlp and text is not None:
-            attended, read = (part.contiguous() for part in attended.split([image.shape[1], text.shape[1]], 1))
-            text = self.text.finish(text, text_attention.out(read), text_terms)
+            attended, read = attended.split([image.shape[1], text.shape[1]], 1)
+            text = self.text.finish(text, text_attention.out(read.flatten(2)), text_terms)
         if self.second_attention and self.second_attention.out:
             parts = self.second_attention(modulate(image, image_terms[6], image_terms[7], self.image.eps))
-            image = torch.addcmul(image, image_terms[8], self.second_attention.out(self.processor(*parts, None)))
-        return self.image.finish(image, image_attention.out(attended), image_terms), text
+            second = self.second_attention.out(self.processor(*parts, None).flatten(2))
+            image = torch.addcmul(image, image_terms[8], second)
+        return self.image.finish(image, image_attention.out(attended.flatten(2)), image_terms), text
 
 
 class DetailHead(nn.Module):

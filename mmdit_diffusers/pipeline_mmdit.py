@@ -335,7 +335,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         limit = self.config.max_sequence_length
         tokens = self.tokenizer(prompts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
         ids, mask = tokens.input_ids.to(self._execution_device), tokens.attention_mask.to(self._execution_device)
-        return self.text_encoder(input_ids=ids, attention_mask=mask)[0], mask.bool()
+        with torch.autocast(ids.device.type, enabled=False):  # T5 overflows in fp16
+            return self.text_encoder(input_ids=ids, attention_mask=mask)[0], mask.bool()
 
     def count_tokens(self, prompts: Sequence[str]) -> list[int]:
         """Their lengths before any cut."""

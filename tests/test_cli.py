@@ -27,7 +27,8 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_config_file_means_what_the_same_flags_mean(tmp_path):
-    text = "\ufefflearning_rate: 1e-3\r\nmixed_precision: no\r\nresolution: [8, 12]\r\nrandom-flip: true\r\nseed: 1\r\nvae:\r\n"
+    text = "\ufefflearning_rate: 1e-3\r\nmixed_precision: no\r\nresolution: [8, 12]\r\n"
+    text += "random-flip: true\r\nseed: 1\r\nvae:\r\n"
     (tmp_path / "run.yaml").write_text(text)
     flags = parse("train", ["--seed", "2", "--config", str(tmp_path / "run.yaml")])
     assert (flags.learning_rate, flags.mixed_precision, flags.resolution) == (1e-3, "no", [8, 12])

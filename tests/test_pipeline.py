@@ -1,3 +1,5 @@
+import itertools
+
 import accelerate
 import diffusers
 import numpy as np
@@ -39,7 +41,7 @@ def test_euler_steps_follow_the_closed_form_with_the_shift_applied_once(shift, s
     noise = torch.randn(2, 1, 8, 8, generator=seeded())
     grid = np.linspace(1, 0, steps + 1)
     sigmas, expected = shift * grid / (1 + (shift - 1) * grid), noise
-    for now, after in zip(sigmas[:-1], sigmas[1:], strict=True):
+    for now, after in itertools.pairwise(sigmas):
         velocity = expected * (now - (1 - now) * STD**2) / ((1 - now) ** 2 * STD**2 + now**2)
         expected = expected + (after - now) * velocity
     pipe = gaussian_pipeline(diffusers.FlowMatchEulerDiscreteScheduler(shift=shift))

@@ -8,8 +8,9 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -36,16 +37,21 @@ class Dataset:
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
-        return cls(folder, **read_json(folder / "index.json"))
+        """Raises OSError or ValueError if it is damaged. Once open, it outlives the deletion of its folder."""
+        data = cls(folder, **read_json(folder / "index.json"))
+        if len(data) and len(data.images) != len(data.conditions):
+            raise ValueError(f"{folder} is damaged.")
+        return data
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    @property
+    @cached_property
     def images(self) -> np.ndarray:
-        return np.memmap(self.folder / "images.u8", np.uint8, "c", shape=tuple(self.shape))
+        # Read-only: Linux refuses a writable private map that is larger than memory.
+        return np.memmap(self.folder / "images.u8", np.uint8, "r", shape=tuple(self.shape))
 
-    @property
+    @cached_property
     def conditions(self) -> np.ndarray:
         """Each sample's index into `class_names` or `captions`."""
         return np.load(self.folder / "conditions.npy")
@@ -115,6 +121,8 @@ def decoded(reader: Reader, framing: Framing, workers: int) -> Iterator[tuple[li
             if not pending:
                 return
             chunk, result = pending.popleft()
+            if isinstance(result.exception(), BrokenExecutor):
+                raise UserError(f"A decoder crashed or ran out of memory, near {chunk[0].source!r}.")
             yield chunk, *result.result()
 
 

@@ -1,6 +1,7 @@
 """Latents and caption embeddings: computed once, kept beside the image cache, and resumable."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,12 @@ def digest_model(model: Any) -> str:
     return digest_values(digest.hexdigest(), [getattr(model.config, name, None) for name in settings])
 
 
+def as_tensor(array: np.ndarray) -> Tensor:
+    """Without copying, also from a read-only memory map, which nothing here writes to."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.from_numpy(array)
+
+
 def to_unit(pixels: np.ndarray | Tensor) -> Tensor:
     """From uint8 (B, H, W, C) to float (B, C, H, W) in [0, 1]."""
     return (pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)).permute(0, 3, 1, 2) / 255
@@ -53,7 +60,7 @@ def fill(
                 raise UserError(f"The encoder gave {what} that are not finite; try --mixed_precision no.")
             file.write(values.cpu().numpy().tobytes())
             file.flush()
-    return np.memmap(path, np.float16, "c", shape=shape)
+    return np.memmap(path, np.float16, "r", shape=shape)
 
 
 def cached_latents(data: Dataset, vae: Any, mirrored: bool, precision: str) -> np.ndarray:

@@ -96,8 +96,10 @@ def table_records(root: Path, tables: Sequence[str], images: Sequence[str], flag
         by_folder = ["label"] if classes and "label" not in map(plain, columns) else []
         condition = Condition.among([*columns, *by_folder], flags, str(path))
         unused = [column for column in columns if column not in (file_column, "source", "")]
-        if unused and not any(condition):
-            raise UserError(f"{path}: choose among {', '.join(unused)} with --caption_column or --label_column.")
+        if unused and not any(condition) and not flags.unconditional:
+            raise UserError(
+                f"{path}: choose among {', '.join(unused)} with --caption_column or --label_column (or none)."
+            )
         for row in rows:
             typed = str(row.get(file_column) or "").strip().replace("\\", "/").removeprefix(f"{root.as_posix()}/")
             key = normal(posixpath.normpath(posixpath.join(posixpath.dirname(table), typed)))

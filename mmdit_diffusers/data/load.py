@@ -74,9 +74,7 @@ def load_split(
     with FileLock(root / f"{key}.lock"):  # other processes wait here, outside any collective
         if folder.exists():
             with contextlib.suppress(OSError, ValueError):
-                data = Dataset.open(folder)
-                if len(data.images) == len(data.conditions):
-                    return data
+                return Dataset.open(folder)
             discard(folder)  # damaged
         if (reader := read()) is None:
             return None

@@ -48,7 +48,7 @@ class ArrowColumns:
             raise UserError(f"{where}: name the images among {', '.join(schema.names)} with --image_column.")
         self.image, self.condition = image, Condition.among(schema.names, flags, where)
         classes = [name for name, kind in features.items() if kind.get("_type") == "ClassLabel"]
-        if classes and not any(self.condition):
+        if classes and not any(self.condition) and not flags.unconditional:
             raise UserError(f"{where}: choose among {', '.join(classes)} with --label_column.")
         self.class_names = features.get(self.condition.label, {}).get("names")
         self.wanted = [image, *filter(None, self.condition)]
@@ -129,7 +129,9 @@ def read_tars(root: Path, names: Sequence[str], flags: DataFlags) -> Reader:
         for source, image, row in samples():
             shard, _, key = source.rpartition("#")
             nested = folders.setdefault(shard, posixpath.dirname(key)) != posixpath.dirname(key)
-            if not any(condition) and (nested or posixpath.basename(key) == "metadata"):  # labels would be lost
+            if not (any(condition) or flags.unconditional) and (
+                nested or posixpath.basename(key) == "metadata"
+            ):  # labels would be lost
                 raise UserError(f"{root / shard} is an archive of a folder, not a WebDataset shard; unpack it first.")
             yield (
                 Record(source, problem="has no image next to it")

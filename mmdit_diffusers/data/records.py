@@ -69,6 +69,8 @@ class Condition(NamedTuple):
 
     @classmethod
     def among(cls, columns: Sequence[str], flags: DataFlags, where: str) -> "Condition":
+        if flags.unconditional:
+            return cls(None, None)
         if not flags.label_column and (
             caption := find_column(columns, flags.caption_column, CAPTION_COLUMNS, "--caption_column", where)
         ):

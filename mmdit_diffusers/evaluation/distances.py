@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..data.cache import Dataset, to_picture
+from ..data.encoded import as_tensor
 from ..errors import UserError, require
 from ..hub.pipeline import load_whole
 from .features import STANDARD
@@ -60,10 +61,10 @@ def nearest_training_images(pixels: np.ndarray, data: Dataset, device: torch.dev
     images, length = data.images, min(4096, max(NEIGHBOURS, CHUNK_VALUES // pixels[0].size))
     found = []
     for first in range(0, len(pixels), length):
-        queries = torch.from_numpy(pixels[first : first + length]).to(device).flatten(1) / 255
+        queries = as_tensor(pixels[first : first + length]).to(device).flatten(1) / 255
         best, rows = queries.new_empty(len(queries), 0), queries.new_empty(len(queries), 0, dtype=torch.long)
         for start in range(0, len(images), length):
-            chunk = torch.from_numpy(images[start : start + length]).to(device).flatten(1) / 255
+            chunk = as_tensor(images[start : start + length]).to(device).flatten(1) / 255
             near, places = torch.cdist(queries, chunk).topk(min(NEIGHBOURS, len(chunk)), largest=False)
             best, order = torch.cat([best, near], 1).topk(min(NEIGHBOURS, start + len(chunk)), largest=False)
             rows = torch.cat([rows, places + start], 1).gather(1, order)

@@ -137,6 +137,7 @@ def load_text_encoder(source: str) -> tuple[Any, Any]:
     """The text half of a T5 or CLIP model, and its tokenizer."""
     transformers = require("transformers", "text")
     transformers.logging.set_verbosity_error()  # it would list every weight of the other half
+    transformers.logging.disable_progress_bar()
     kinds = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
     kinds |= {"clip": "CLIPTextModel", "clip_text_model": "CLIPTextModel"}
     try:

@@ -1,5 +1,6 @@
 """How far a run has come, in steps and on the clock, and the learning rate that follows from it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,13 +37,12 @@ class Budget:
         return by_steps or (self.seconds is not None and progress.spent_budget >= self.seconds)
 
     def seconds_left(self, progress: Progress) -> float:
-        assert self.seconds is not None
+        if self.seconds is None:
+            return math.inf
         left = self.seconds - self.reserve - progress.seconds
         return max(0.0, left, LEAST_TRAINING_SHARE * self.seconds - progress.training_seconds)
 
     def time_share(self, progress: Progress) -> float:
-        if self.seconds is None:
-            return 0.0
         return progress.training_seconds / (progress.training_seconds + self.seconds_left(progress))
 
     def share(self, progress: Progress) -> float:

@@ -165,10 +165,13 @@ class RunFolder:
             ) from error
         return folder
 
+    def ensure_published(self, checkpoint: Checkpoint) -> None:
+        """A kill may have come between the last checkpoint and its publication."""
+        if self.run["published_step"] != checkpoint.progress.step:
+            self.publish(checkpoint.folder, checkpoint.progress.step)
+
     def publish(self, checkpoint: Path, step: int) -> None:
         """Make the run's folder itself the pipeline. Within a run only the weights change, so it is always whole."""
-        if self.run["published_step"] == step:
-            return
         files = [
             path for path in checkpoint.rglob("*") if path.is_file() and path.name not in (STATE, TENSORS, card.CARD)
         ]

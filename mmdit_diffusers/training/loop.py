@@ -1,7 +1,7 @@
 """The training loop, the same for every objective."""
 
+import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..data.batches import Batches
@@ -10,14 +10,16 @@ from ..flags import TrainFlags
 from .budget import Budget, Progress
 from .monitor import Monitor
 from .plan import Plan
+from .saving import Saver
 from .step import Step
 from .team import Team
+from .validation import Validation
 
 REPORT_EVERY = 10  # steps; the only moments at which the host waits for the device
 MOST_FAILURES = 30  # in a row; fp16's scaler can need 16 to find its range
 CHECKPOINT_SECONDS = 60
 CHECKPOINT_SHARE = 0.015  # of the run, at most
-EXIT_SECONDS = 4.0  # for Python and the launcher to shut down
+EXIT_SECONDS = 5.0  # for Python and the launcher to shut down
 
 
 @dataclass
@@ -30,8 +32,8 @@ class Loop:
     batches: Batches
     step: Step
     monitor: Monitor
-    save: Callable[[bool], None]  # takes whether there is time for pictures
-    validate: Callable[[], None]
+    save: Saver
+    validation: Validation | None
 
     def report(self, steps: int, last: bool) -> bool:
         """Log the latest steps, and say whether the weights are fit to be saved."""
@@ -49,21 +51,28 @@ class Loop:
             )
         return failures == 0
 
+    def validate(self) -> None:
+        assert self.validation is not None
+        self.monitor.record_validation(self.validation.measure(self.step.optimizer.averaged, self.step.objective))
+
+    def checkpoint(self, in_a_hurry: bool) -> float:
+        """Save, and return how long it took."""
+        before = time.monotonic()
+        self.team.lead(lambda: self.save(in_a_hurry))
+        [cost] = self.team.largest(time.monotonic() - before)
+        self.progress.saving_seconds += cost
+        self.budget.reserve = EXIT_SECONDS + 1.2 * cost
+        return cost
+
     def run(self) -> int:
         """Train to the end of the budget and return 0, or until a signal and return its number."""
         flags, team, budget, progress = self.flags, self.team, self.budget, self.progress
-        team.largest(0)  # every rank has its cache
-        # Clocks are read as offsets from here: a monotonic one does not jump, nor count a laptop's sleep.
-        began, seconds, trained = (
-            time.monotonic(),
-            progress.seconds + time.time() - team.start_time,
-            progress.training_seconds,
-        )
+        [progress.seconds] = team.largest(progress.seconds + time.time() - team.start_time)
+        # From here on the clock is monotonic: it does not jump, nor count a laptop's sleep.
+        began, seconds, trained = time.monotonic(), progress.seconds, progress.training_seconds
         # An early first checkpoint also measures how much time the last one needs.
-        due = min(CHECKPOINT_SECONDS, 0.15 * budget.seconds if budget.seconds else CHECKPOINT_SECONDS)
+        due = min(CHECKPOINT_SECONDS, 0.15 * (budget.seconds or math.inf))
         budget.reserve, reported, first = EXIT_SECONDS + 2, progress.step, progress.step
-        progress.seconds = team.largest(seconds)[0]
-        seconds = progress.seconds
 
         for batch, draws in self.batches.starting_at(progress.step):
             factor = budget.rate_factor(progress) if self.plan.anneal else 1.0
@@ -73,13 +82,12 @@ class Loop:
 
             running, signal = team.largest(time.monotonic() - began, team.stop_requested())
             progress.seconds, progress.training_seconds = seconds + running, trained + running
-            out_of_time = budget.seconds is not None and budget.seconds_left(progress) <= running / (
-                progress.step - first
-            )
-            progress.spent_budget = budget.seconds if out_of_time and budget.seconds else progress.spent_budget
-            finished = budget.is_spent(progress)
-            every = flags.checkpointing_steps
-            saving = finished or signal or (progress.step % every == 0 if every else running >= due)
+            left = budget.seconds_left(progress)
+            if budget.seconds and left <= running / (progress.step - first):
+                progress.spent_budget = budget.seconds
+            finished, every = budget.is_spent(progress), flags.checkpointing_steps
+            routine = progress.step % every == 0 if every else running >= due and left > 2 * budget.reserve
+            saving = finished or signal or routine
             validating = flags.validation_steps and not signal and progress.step % flags.validation_steps == 0
 
             healthy = True
@@ -89,12 +97,7 @@ class Loop:
             if validating:
                 team.lead(self.validate)
             if saving and (healthy or finished):
-                before = time.monotonic()
-                team.lead(lambda: self.save(not signal))  # noqa: B023 (called at once)
-                cost = team.largest(time.monotonic() - before)[0]
-                progress.saving_seconds += cost
-                budget.reserve = EXIT_SECONDS + 1.2 * cost
-                due = running + max(CHECKPOINT_SECONDS, cost / CHECKPOINT_SHARE)
+                due = running + max(CHECKPOINT_SECONDS, self.checkpoint(bool(signal)) / CHECKPOINT_SHARE)
             if finished or signal:
                 return 0 if finished else int(signal)
         raise AssertionError("batches never end")

@@ -31,7 +31,7 @@ class Monitor:
 
     def advance(self) -> None:
         budget, progress, rate = self.budget, self.progress, self.images_per_second()
-        left = [budget.seconds_left(progress)] if budget.seconds else []
+        left = [budget.seconds_left(progress)]
         left += [(budget.steps - progress.step) * self.batch_size / rate] if budget.steps else []
         text = (
             f"step {progress.step}, loss {self.loss:.4f}, {rate:,.0f} images/s, {tqdm.format_interval(min(left))} left"

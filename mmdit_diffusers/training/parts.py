@@ -16,8 +16,8 @@ from ..flags import TrainFlags
 from ..hub.card import CARD
 from ..hub.pipeline import MMDiTPipeline, hub_id, load_text_encoder, load_vae
 from ..pipeline_mmdit import vae_factor
-from .plan import AUTOENCODER_MULTIPLE
 
+AUTOENCODER_MULTIPLE = 4  # how much smaller a side the latents of --objective vae are
 DEFAULT_TEXT_ENCODER = "google/flan-t5-base"
 SETTINGS = """objective preset dual_stream patch_size max_sequence_length upsample_from rank lora_alpha learning_rate
 max_grad_norm condition_dropout random_flip seed"""
@@ -73,6 +73,11 @@ class Parts:
                 tokenizer,
             )
         return cls(flags, data, vae=vae)
+
+    @property
+    def grid(self) -> list[int]:
+        """The height and width that the transformer sees."""
+        return [side // vae_factor(self.vae) for side in self.data.shape[1:3]]
 
     def held_out(self) -> Dataset | None:
         """The data's own test or validation split, framed like the training split."""

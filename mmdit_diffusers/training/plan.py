@@ -1,7 +1,8 @@
 """Choosing a model and a recipe from the data, the device and the budget. Nothing here knows a data set's name."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import hardware
@@ -9,10 +10,10 @@ from ..data.cache import Dataset
 from ..errors import UserError
 from ..flags import TrainFlags
 from ..hub.convert import TUTORIAL_CONFIG
-from ..pipeline_mmdit import vae_factor
+from .parts import Parts
 from .team import Team
 
-AUTOENCODER_MULTIPLE = 4
+LOGIT_MEAN = 0.3  # of sigma: a little towards noise, where the layout of a picture is decided
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Plan:
     anneal: bool = True
     logit_mean: float | None = None
     shift: float = 1.0
-    num_inference_steps: int = 16
+    multistep: bool = True  # sample a flow with DPMSolver, which needs about half of Euler's steps
+    num_inference_steps: int = 10
     guidance_scale: float = 1.0
 
     def summary(self) -> str:
@@ -77,63 +79,53 @@ def training_flops(size: Size, grid: list[int], patch: int, text_tokens: int) ->
     return 6 * (blocks + pixels * size.conv_channels * (9 * size.conv_channels + 2 * size.width))
 
 
-def choose_plan(flags: TrainFlags, data: Dataset, vae: Any, text_encoder: Any, base: Any, team: Team) -> Plan:
-    grid = [side // vae_factor(vae) for side in data.shape[1:3]]
+def samples_seen(size: Size, parts: Parts, team: Team, batch: int) -> float:
+    """About how many the budget pays for."""
+    flags, grid = parts.flags, parts.grid
+    flops = training_flops(
+        size, grid, flags.patch_size or choose_patch(grid, size.tokens), 16 if parts.text_encoder else 2
+    )
+    per_minute = 60 * team.size * hardware.nominal_flops(team.device, team.precision) / flops
+    budgets = [
+        (flags.max_train_minutes, per_minute),
+        (flags.max_train_steps, batch),
+        (flags.num_train_epochs, len(parts.data)),
+    ]
+    return min(amount * samples for amount, samples in budgets if amount)
+
+
+def choose_size(parts: Parts, team: Team, batch: int) -> Size:
+    """The largest that the budget can train and that the data can fill, unless it is given."""
+    if parts.base:
+        return Size(parts.base.transformer.config.num_layers, parts.base.transformer.output.in_features, 64, 0)
+    if parts.flags.preset in SIZES:
+        return SIZES[parts.flags.preset]
+    smallest, *larger = (SIZES[name] for name in AUTOMATIC)
+    for size in reversed(larger):
+        needed = LEAST_SAMPLES * (size.parameters / smallest.parameters) ** 0.75
+        if size.parameters <= math.prod(parts.data.shape) / 2 and samples_seen(size, parts, team, batch) >= needed:
+            return size
+    return smallest
+
+
+def choose_plan(parts: Parts, team: Team) -> Plan:
+    flags, data, vae, text_encoder, grid = parts.flags, parts.data, parts.vae, parts.text_encoder, parts.grid
+    article, on_cpu = flags.preset in ("tutorial", "dit"), team.device.type == "cpu"
+    usual = 256 if article else (64 if on_cpu else 256) // (4 if flags.objective == "vae" else 1)
     ways = team.size * flags.gradient_accumulation_steps
-    given_batch = flags.train_batch_size and flags.train_batch_size * ways
-    usual_batch = 64 if team.device.type == "cpu" else 256
-
-    def samples_seen(size: Size) -> float:
-        flops = training_flops(
-            size, grid, flags.patch_size or choose_patch(grid, size.tokens), 16 if text_encoder else 2
-        )
-        return min(
-            (flags.max_train_minutes or math.inf)
-            * 60
-            * team.size
-            * hardware.nominal_flops(team.device, team.precision)
-            / flops,
-            (flags.max_train_steps or math.inf) * (given_batch or usual_batch),
-            (flags.num_train_epochs or math.inf) * len(data),
-        )
-
-    def affordable(size: Size) -> bool:
-        enough_data = size.parameters <= math.prod(data.shape) / 2  # a larger model would only memorise
-        return (
-            enough_data and samples_seen(size) >= LEAST_SAMPLES * (size.parameters / SIZES["micro"].parameters) ** 0.75
-        )
-
-    automatic = [SIZES[name] for name in AUTOMATIC if affordable(SIZES[name])] or [SIZES["micro"]]
-    size = SIZES.get(flags.preset or "", automatic[-1])
-    if base:
-        size = Size(base.transformer.config.num_layers, base.transformer.output.in_features, 64, 0)
-    article = flags.preset in ("tutorial", "dit")
-    batch = given_batch or ways * math.ceil((256 if article else usual_batch) / ways)
-    steps = samples_seen(size) / batch
+    batch = ways * (flags.train_batch_size or math.ceil(usual / ways))
+    size = choose_size(parts, team, batch)
+    steps = samples_seen(size, parts, team, batch) / batch
+    # Fitted to widths 64 to 128 and a few thousand steps; beyond those it errs towards a low rate.
     rate = 1.6e-2 * (64 / size.width) ** 0.8 * min(1.0, (1000 / steps) ** 0.3) * min(2.0, math.sqrt(batch / 64))
-    # Larger images keep more of their shape under the same noise (Esser et al. 2024, section 5.3.2).
-    shift = math.sqrt(max(1.0, math.prod(grid) / 32**2))
+    shift = resolution_shift(grid)
 
     if flags.objective == "vae":
-        widths = [16, 32, 64] if team.device.type == "cpu" else [64, 128, 256]
-        model = autoencoder_config(data, widths)
-        return Plan(model, given_batch or ways * math.ceil(usual_batch / 4 / ways), flags.learning_rate or rate / 4)
-    if base:
-        shift = (
-            base.scheduler.config.get("shift", 1.0)
-            * shift
-            / math.sqrt(max(1.0, math.prod(base.transformer.trained_size) / 32**2))
+        return Plan(
+            autoencoder_config(data, [16, 32, 64] if on_cpu else [64, 128, 256]), batch, flags.learning_rate or 3e-3
         )
-        plan = Plan(
-            {},
-            batch,
-            flags.learning_rate or rate / (1 if flags.rank else 8 if flags.distill_from else 4),
-            logit_mean=0.3 + math.log(shift),
-            shift=shift,
-        )
-        plan.num_inference_steps = 2 if flags.distill_from else base.config.num_inference_steps
-        plan.guidance_scale = 1.0 if flags.distill_from else base.config.guidance_scale
-        return plan
+    if parts.base:
+        return tuning_plan(flags, parts.base, batch, rate, grid)
 
     model = {
         "sample_size": grid,
@@ -151,9 +143,8 @@ def choose_plan(flags: TrainFlags, data: Dataset, vae: Any, text_encoder: Any, b
     if article:
         model |= TUTORIAL_CONFIG | {"position_table_size": patches}
         rate = flags.learning_rate or 1e-4
-        return Plan(
-            model, batch, rate, muon=False, beta2=0.999, weight_decay=0.01, anneal=False, num_inference_steps=100
-        )
+        recipe = Plan(model, batch, rate, muon=False, beta2=0.999, weight_decay=0.01, anneal=False)
+        return replace(recipe, multistep=False, num_inference_steps=100)
     head_width = 64 if size.width >= 256 else 32
     model |= {
         "num_layers": size.layers,
@@ -169,10 +160,27 @@ def choose_plan(flags: TrainFlags, data: Dataset, vae: Any, text_encoder: Any, b
         model,
         batch,
         flags.learning_rate or rate,
-        logit_mean=0.3 + math.log(shift),
+        logit_mean=LOGIT_MEAN + math.log(shift),
         shift=shift,
         guidance_scale=guidance,
     )
+
+
+def resolution_shift(grid: Sequence[int]) -> float:
+    """Larger images keep more of their shape under the same noise (Esser et al. 2024, section 5.3.2)."""
+    return math.sqrt(max(1.0, math.prod(grid) / 32**2))
+
+
+def tuning_plan(flags: TrainFlags, base: Any, batch: int, rate: float, grid: list[int]) -> Plan:
+    """`rate` is what a new model of the base's size would get."""
+    stored = base.scheduler.config
+    shift = stored.get("flow_shift" if hasattr(base.scheduler, "convert_model_output") else "shift", 1.0)
+    shift *= resolution_shift(grid) / resolution_shift(base.transformer.trained_size)
+    if flags.distill_from:
+        return Plan({}, batch, flags.learning_rate or rate / 4, shift=shift, multistep=False, num_inference_steps=2)
+    plan = Plan({}, batch, flags.learning_rate or (rate if flags.rank else rate / 4), shift=shift)
+    defaults = {name: base.config[name] for name in ("num_inference_steps", "guidance_scale")}
+    return replace(plan, logit_mean=LOGIT_MEAN + math.log(shift), **defaults)
 
 
 def small_size(height: int, grid: list[int]) -> list[int]:

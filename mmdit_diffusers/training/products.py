@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, FlowMatchEulerDiscreteScheduler
+from diffusers import AutoencoderKL, DDIMScheduler, DPMSolverMultistepScheduler, FlowMatchEulerDiscreteScheduler
 from PIL import Image
 from torch import nn
 
 from ..data.batches import Batch, Samples
 from ..data.cache import Dataset
-from ..data.encoded import cached_latents, cached_text, to_unit
+from ..data.encoded import as_tensor, cached_latents, cached_text, to_unit
 from ..errors import UserError
 from ..hub.pipeline import MMDiTPipeline
 from ..modeling_mmdit import MMDiTTransformer2DModel
@@ -22,7 +22,7 @@ from ..objectives.autoencoding import Autoencoding, Reconstructor
 from ..objectives.denoising import Denoising, shrink
 from ..objectives.distillation import Distillation
 from ..pictures import grid
-from ..pipeline_mmdit import DDPM_SETTINGS, VAE_SLICE_PIXELS, to_pil, vae_factor
+from ..pipeline_mmdit import VAE_SLICE_PIXELS, matched_scheduler, to_pil, vae_factor
 from . import lora
 from .parts import Parts
 from .plan import Plan
@@ -38,15 +38,14 @@ def spread(count: int, most: int) -> list[int]:
 
 
 def pixel_samples(data: Dataset) -> Samples:
-    return Samples(torch.from_numpy(data.images), torch.arange(len(data)))
+    return Samples(as_tensor(data.images), torch.arange(len(data)))
 
 
 def build_transformer(parts: Parts, plan: Plan) -> MMDiTTransformer2DModel:
     if parts.base is None:
         return MMDiTTransformer2DModel(**plan.model)
     base = parts.base.transformer
-    size = [side // vae_factor(parts.vae) for side in parts.data.shape[1:3]]
-    model = base.variant(sample_size=size, jump_embedding=bool(parts.flags.distill_from))
+    model = base.variant(sample_size=parts.grid, jump_embedding=bool(parts.flags.distill_from))
     known = parts.base.class_names
     if known:  # a new class starts as the null label, which already draws plausible images
         null = model.label_embedding.weight[-1].detach()
@@ -60,6 +59,16 @@ def build_transformer(parts: Parts, plan: Plan) -> MMDiTTransformer2DModel:
     return model
 
 
+def build_scheduler(model: Any, plan: Plan, in_pixels: bool) -> Any:
+    if model.prediction_type == "epsilon":
+        scheduler = DDIMScheduler()
+    elif plan.multistep:
+        scheduler = DPMSolverMultistepScheduler(flow_shift=plan.shift)
+    else:
+        scheduler = FlowMatchEulerDiscreteScheduler(shift=plan.shift)
+    return matched_scheduler(scheduler, model, in_pixels)
+
+
 class PipelineProduct:
     def __init__(self, parts: Parts, plan: Plan, team: Team) -> None:
         self.parts, self.plan, self.team = parts, plan, team
@@ -68,9 +77,7 @@ class PipelineProduct:
         # The averaged weights take the transformer's place whenever the pipeline is used.
         self.pipe = MMDiTPipeline(
             self.model,
-            FlowMatchEulerDiscreteScheduler(shift=plan.shift)
-            if self.flow
-            else DDIMScheduler.from_config({}, **DDPM_SETTINGS, clip_sample=parts.vae is None),
+            build_scheduler(self.model.config, plan, in_pixels=parts.vae is None),
             parts.vae,
             parts.text_encoder,
             parts.tokenizer,
@@ -99,14 +106,14 @@ class PipelineProduct:
         if pipe.vae is not None:
             with self.team.accelerator.autocast():
                 latents = cached_latents(data, pipe.vae, self.parts.flags.random_flip, self.team.precision)
-            samples.data = torch.from_numpy(latents)
+            samples.data = as_tensor(latents)
         if pipe.text_encoder is not None:
             text, starts, cut = cached_text(data, pipe)
             if cut:
                 self.team.say(
                     f"{cut:,} captions were cut to {pipe.config.max_sequence_length} tokens (--max_sequence_length)."
                 )
-            samples.text, samples.text_starts = torch.from_numpy(text), torch.from_numpy(starts)
+            samples.text, samples.text_starts = as_tensor(text), torch.from_numpy(starts)
             samples.conditions, samples.null = conditions, len(starts) - 2
         elif pipe.class_names:
             ids = {name: index for index, name in enumerate(pipe.class_names)}

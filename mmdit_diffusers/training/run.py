@@ -2,11 +2,8 @@
 
 import functools
 import math
-import shlex
 import shutil
-from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,9 +15,6 @@ from ..data.load import refuse_inside, skip_report
 from ..errors import UserError
 from ..flags import TrainFlags
 from ..hub import card
-from ..hub.pipeline import hub_id
-from ..hub.push import BackgroundPusher, Repo
-from ..storage import PARTIAL, atomically
 from .budget import Budget, Progress
 from .checkpoint import Checkpoint, RunFolder
 from .loop import Loop
@@ -29,6 +23,7 @@ from .optimizer import Optimizer
 from .parts import Parts
 from .plan import Plan, choose_plan
 from .products import AutoencoderProduct, PipelineProduct, Product
+from .saving import Saver, Uploads
 from .step import GraphedStep, Step
 from .team import Team
 from .validation import Validation
@@ -83,160 +78,79 @@ def build_step(flags: TrainFlags, team: Team, plan: Plan, budget: Budget, produc
     return kind(team.accelerator, model, product.objective(batches.null), optimizer, parts)
 
 
-def training_record(
-    parts: Parts, plan: Plan, team: Team, progress: Progress, credits: list[list[str]]
-) -> dict[str, Any]:
-    """What the model card says. It is published, so it holds no path."""
-    flags = parts.flags
-    facts = {
-        "Data": parts.data.summary(),
-        "Steps": f"{progress.step:,}",
-        "Batch": plan.batch_size,
-        "Optimizer": f"{'Muon and AdamW' if plan.muon else 'AdamW'}, peak rate {plan.learning_rate:g}",
-        "Mixed precision": team.precision,
-        "Seed": flags.seed,
-        "Compute": f"{progress.seconds / 60:.1f} minutes on {team.size} x {hardware.describe(team.device)}",
-    }
-    bundled = None if flags.train_data_dir else "mnist"
-    names = {
-        "license": flags.license,
-        "dataset": hub_id(flags.dataset_name) or bundled,
-        "base_model": hub_id(flags.base),
-    }
-    return {**names, "facts": [list(fact) for fact in facts.items()], "parts": credits}
+def plan_budget(flags: TrainFlags, plan: Plan, samples: int) -> Budget:
+    by_epochs = math.ceil((flags.num_train_epochs or 0) * samples / plan.batch_size)
+    steps = min(filter(None, [flags.max_train_steps, by_epochs]), default=None)
+    return Budget(steps, flags.max_train_minutes and 60 * flags.max_train_minutes)
 
 
 def fit(
-    parts: Parts,
-    plan: Plan,
-    budget: Budget,
-    team: Team,
-    folder: RunFolder,
-    start: Checkpoint | None,
-    share: range,
-    offer: Callable[[Path], None],
+    parts: Parts, plan: Plan, budget: Budget, team: Team, folder: RunFolder, start: Checkpoint | None, uploads: Uploads
 ) -> int:
     flags, progress = parts.flags, start.progress if start else Progress()
+    share = process_share(flags, plan, team)
     torch.manual_seed(flags.seed)
     product: Product = (AutoencoderProduct if flags.objective == "vae" else PipelineProduct)(parts, plan, team)
-    samples = product.samples(parts.data)
-    validation = (
-        Validation(parts, product, samples, team, len(share) // flags.gradient_accumulation_steps)
-        if flags.validation_steps
-        else None
-    )
+    samples, at_once = product.samples(parts.data), len(share) // flags.gradient_accumulation_steps
+    validation = Validation(parts, product, samples, team, at_once) if flags.validation_steps else None
     dropout = 0.0 if flags.distill_from else flags.condition_dropout
     batches = Batches(samples, team.device, plan.batch_size, share, flags.seed, flags.random_flip, dropout)
     team.largest(0)  # wait for slower caches here, where nothing times out
     step = build_step(flags, team, plan, budget, product, batches)
-    averaged, state = step.optimizer.averaged, step.optimizer.tensors()
     if start:
-        team.lead(lambda: start.load_into(state))
-        team.share(state.values())
+        team.lead(lambda: start.load_into(step.optimizer.tensors()))
+        team.share(step.optimizer.tensors().values())
         if progress.scaler:
             step.scaler.load_state_dict(progress.scaler)
         team.say(f"Resuming from {start.folder}, at step {progress.step}.")
-    total, trained = sum(weight.numel() for weight in averaged.parameters()), len(step.optimizer.weights)
-    team.say(
-        f"Model: {total / 1e6:.2f}M parameters"
-        + f", {trained / 1e6:.2f}M of them trained" * bool(flags.rank)
-        + f"; {plan.summary()}"
-    )
+    total, trained = sum(weight.numel() for weight in product.model.parameters()), len(step.optimizer.weights)
+    adapter = f", {trained / 1e6:.2f}M of them trained" if flags.rank else ""
+    team.say(f"Model: {total / 1e6:.2f}M parameters{adapter}; {plan.summary()}")
     team.say(f"Device: {team.size} x {hardware.describe(team.device)}, mixed precision {team.precision}")
-    credits = team.lead(parts.credits)
     team.accelerator.init_trackers("logs", {key: str(value) for key, value in parts.settings.items()})
     monitor = Monitor(team, budget, progress, plan.batch_size)
-
-    def export(target: Path, pictures: bool) -> None:
-        product.save(averaged, target, training_record(parts, plan, team, progress, credits))
-        if pictures and progress.losses:
-            monitor.plot(target / card.LOSS_PLOT)
-        if pictures and flags.previews:
-            try:
-                picture = product.preview(averaged)
-            except (FloatingPointError, torch.OutOfMemoryError) as error:  # no picture is worth a checkpoint
-                monitor.note(f"No preview at step {progress.step}: {error}")
-            else:
-                with atomically(flags.output_dir / "previews" / f"step-{progress.step}.png") as partial:
-                    picture.save(partial, "png")
-                if product.previews_are_public:
-                    picture.save(target / card.SAMPLES)
-        card.write_card(target)
-
-    def save(pictures: bool) -> None:
-        progress.scaler = step.scaler.state_dict()
-        saved = folder.save(progress, state, lambda target: export(target, pictures))
-        if pictures and not budget.is_spent(progress):
-            offer(saved)
-
-    def validate() -> None:
-        assert validation is not None
-        monitor.record_validation(validation.measure(averaged, step.objective))
+    saver = Saver(parts, plan, product, step, monitor, folder, uploads)
+    team.lead(lambda: saver.credits)  # this may ask the Hub, which a save after a signal has no time for
 
     with monitor.bar, team.catching_signals():
-        signal = Loop(flags, team, plan, budget, progress, batches, step, monitor, save, validate).run()
+        signal = Loop(flags, team, plan, budget, progress, batches, step, monitor, saver, validation).run()
     if signal:
         monitor.note(f"Stopped at step {progress.step}. Run the same command to carry on.")
     else:
         team.say(f"Trained {progress.step:,} steps in {progress.seconds / 60:.1f} minutes.")
-        if team.rank == 0 and (preview := flags.output_dir / "previews" / f"step-{progress.step}.png").exists():
-            team.say(f"Samples: {flags.output_dir / card.SAMPLES if product.previews_are_public else preview}")
+        if saver.latest_picture:
+            team.say(f"Samples: {saver.latest_picture}")
     return signal
 
 
 def train(flags: TrainFlags, team: Team) -> int:
     """Returns 0 at the end of the budget, or the number of the signal that stopped it."""
     refuse_inside(flags.train_data_dir, flags.output_dir, "--output_dir")
-    folder = RunFolder(flags.output_dir, flags.checkpoints_total_limit)
-    pusher = (
-        BackgroundPusher(Repo(flags.hub_model_id, flags.hub_public, flags.hub_token))
-        if flags.hub_model_id and team.rank == 0
-        else None
-    )
-
-    def offer(saved: Path) -> None:
-        if pusher:
-            pusher.offer(saved, flags.output_dir / f"{PARTIAL}push", f"Upload {saved.name}")
-
-    def final_push() -> None:
-        if pusher:
-            pusher.wait()
-            try:
-                team.say(f"Pushed: {pusher.repo.push(flags.output_dir)}")
-            except UserError as error:
-                command = ["mmdit", "push", str(flags.output_dir), pusher.repo.id, *["--hub_public"] * flags.hub_public]
-                raise UserError(
-                    f"{error}\nThe model is saved. To finish the push, run: {shlex.join(command)}"
-                ) from None
-
+    folder, uploads = RunFolder(flags.output_dir, flags.checkpoints_total_limit), Uploads(flags)
     try:
         team.lead(folder.claim)
-        team.lead(lambda: pusher.repo.prepare() if pusher else None)
+        team.lead(uploads.prepare)
         parts = Parts.load(flags)
-        team.say(f"Data: {parts.data.summary()}" + f"\n{skip_report(parts.data)}" * bool(parts.data.skipped))
+        team.say(f"Data: {parts.data.summary()}")
+        if parts.data.skipped:
+            team.say(skip_report(parts.data))
         if team.largest(team.lead(lambda: parts.settings) != parts.settings)[0]:
             raise UserError("The machines of this run have different data or settings.")
         start = team.lead(lambda: folder.find_start(flags.resume_from_checkpoint, parts.settings, team.say))
-        plan = (
-            Plan(**start.run["plan"])
-            if start
-            else team.lead(
-                lambda: choose_plan(parts.flags, parts.data, parts.vae, parts.text_encoder, parts.base, team)
-            )
-        )
-        share = process_share(flags, plan, team)
-        epochs = flags.num_train_epochs and math.ceil(flags.num_train_epochs * len(parts.data) / plan.batch_size)
-        steps = min(filter(None, [flags.max_train_steps, epochs]), default=None)
-        budget = Budget(int(steps) if steps else None, flags.max_train_minutes and 60 * flags.max_train_minutes)
+        plan = Plan(**start.run["plan"]) if start else team.lead(lambda: choose_plan(parts, team))
+        process_share(flags, plan, team)  # refuse another global batch before anything is written
+        budget = plan_budget(flags, plan, len(parts.data))
         team.lead(lambda: folder.begin({"settings": parts.settings, "plan": asdict(plan)}, team.say))
 
         if start and budget.is_spent(start.progress):
-            team.lead(lambda: folder.publish(start.folder, start.progress.step))
+            team.lead(lambda: folder.ensure_published(start))
             team.say(f"This run is already finished, at step {start.progress.step}. A longer budget extends it.")
-        elif signal := fit(parts, plan, budget, team, folder, start, share, offer):
+            if (flags.output_dir / card.SAMPLES).exists():
+                team.say(f"Samples: {flags.output_dir / card.SAMPLES}")
+        elif signal := fit(parts, plan, budget, team, folder, start, uploads):
             return signal
         team.say(f"{'Autoencoder' if flags.objective == 'vae' else 'Pipeline'}: {flags.output_dir}")
-        team.lead(final_push)
+        team.lead(uploads.finish)
         return 0
     finally:
         folder.lock.release()

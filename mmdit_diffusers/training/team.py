@@ -99,11 +99,11 @@ class Team:
         if self.rank == 0:
             try:
                 outcome = [action()]
-            except UserError as error:
+            except (ValueError, OSError) as error:
                 outcome = [error]
         if self.group:
             dist.broadcast_object_list(outcome, 0, self.group, torch.device("cpu"))
-        if isinstance(outcome[0], UserError):
+        if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
 

@@ -1,6 +1,7 @@
 from itertools import islice
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from helpers import tiny_pipeline, tiny_vae
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from mmdit_diffusers.data import encoded
 from mmdit_diffusers.data.batches import Batches, Samples
+from mmdit_diffusers.data.cache import Dataset
 from mmdit_diffusers.data.load import load
 from mmdit_diffusers.flags import DataFlags
 from mmdit_diffusers.hub.pipeline import load_text_encoder
@@ -53,6 +55,15 @@ def test_streaming_gives_the_same_batches(monkeypatch):
     torch.testing.assert_close(first_batches(streaming, 7, 3), first_batches(resident, 10)[3:])
 
 
+def test_a_cache_larger_than_memory_streams(tmp_path):
+    count = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 2**20
+    with (tmp_path / "images.u8").open("wb") as file:
+        file.truncate(count * 2**20)  # sparse, so it takes no room
+    data = Dataset(tmp_path, "", [count, 1024, 1024, 1], None, None, [], "")
+    batches = Batches(Samples(encoded.as_tensor(data.images), torch.arange(count)), CPU, 2, range(2))
+    assert batches.streams and (first_batches(batches, 3)[-1]["data"] == -1).all()
+
+
 def test_dropout_gives_the_null_label():
     [batch] = first_batches(Batches(numbered(5), CPU, 4000, range(4000), dropout=0.1), 1)
     assert (batch["class_labels"] == 5).float().mean() == pytest.approx(0.1, abs=0.02)
@@ -64,13 +75,13 @@ def test_each_cached_latent_meets_its_own_caption(captioned, t5):
     pipe.register_to_config(max_sequence_length=4)
     text, starts, cut = encoded.cached_text(data, pipe)
     assert cut == 2 and len(starts) == len(data.captions) + 2
-    latents = torch.from_numpy(encoded.cached_latents(data, vae, True, "no"))
+    latents = encoded.as_tensor(encoded.cached_latents(data, vae, True, "no"))
     samples = Samples(
         latents,
         torch.arange(len(data)),
         torch.from_numpy(data.conditions),
         6,
-        torch.from_numpy(text),
+        encoded.as_tensor(text),
         torch.from_numpy(starts),
     )
     batches = Batches(samples, CPU, 16, range(16), flip=True)

@@ -199,6 +199,7 @@ def test_columns_can_be_chosen(tmp_path):
     rows = [["file_name", "text", "group"], *([name, "words", "g"] for name in FLAT)]
     assert read(tmp_path, FLAT | {"metadata.csv": table(rows)}).captions == ["words"]
     assert read(tmp_path, label_column="Group").class_names == ["g"]
+    assert read(tmp_path, label_column="none").summary().count("no classes or captions") == 1
     assert read(tmp_path, caption_column="group").captions == ["g"]
     with pytest.raises(UserError, match=r"no column 'kind' for --label_column; it has: file_name, text, group"):
         read(tmp_path, label_column="kind")
@@ -289,7 +290,7 @@ def test_the_cache_is_reused_until_a_file_or_the_preprocessing_changes(tmp_path)
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     second = read(tmp_path / "data", **flags)
     assert np.array_equal(second.images[0, ..., 0], PIXELS[1]) and second.digest != first.digest
-    assert not first.folder.exists()
+    assert not first.folder.exists() and np.array_equal(first.images[..., 0], PIXELS)  # a live run keeps its data
     assert read(tmp_path / "data", resolution=[4], **flags).shape == [12, 4, 4, 1]
 
     os.truncate(second.folder / "images.u8", 10)

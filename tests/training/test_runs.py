@@ -128,13 +128,13 @@ def test_a_time_budget_ends_the_run_anneals_the_rate_and_can_be_extended(shapes,
     monkeypatch.setattr(loop, "time", clock)
     monkeypatch.setattr(Denoising, "loss", lambda *args: setattr(clock, "now", clock.now + 1) or loss(*args))
     train(tmp_path, shapes, None, max_train_minutes=1, report_to="tensorboard")
-    assert 44 <= clock.now <= 48
+    assert 43 <= clock.now <= 45
     rates = [event.value for event in EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("learning_rate")]
     assert rates[-1] < max(rates) / 8
     train(tmp_path, shapes, None, max_train_minutes=1)
     assert "already finished" in capsys.readouterr().out
     train(tmp_path, shapes, None, max_train_minutes=2)
-    assert 93 <= clock.now <= 98
+    assert 93 <= clock.now <= 95
 
 
 def test_previews_validation_and_checkpoints_do_not_change_the_weights(shapes, tmp_path):
