@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test lint gpu
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -19,3 +19,10 @@ lint: .venv/installed
 
 test: lint
 	$(BIN)/pytest -q --numprocesses 2
+
+# On a machine with a GPU, in the Python that is already there. ARTICLE is the path of the article's script, if at hand.
+gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+gpu:
+	$(PYTHON) -m pytest -q tests/test_cuda.py
+	$(PYTHON) benchmarks/speed.py --parts throughput sampling large --output_dir runs/gpu-$$(date +%s) \
+		--peers stock "stock, compiled" $(if $(ARTICLE),article --article $(ARTICLE))

@@ -58,10 +58,6 @@ def train(output: Path, *extra: object, **flags: Any) -> Usage:
     return launch(ROOT / "train_accelerate.py", output, *extra, **flags)
 
 
-def mmdit(*arguments: object, log: Path, **flags: Any) -> Usage:
-    return run(Path(sys.executable).with_name("mmdit"), *arguments, *words(**flags), log=log)
-
-
 def progress_of(output: Path) -> dict[str, Any]:
     newest = max(output.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
     state = json.loads((newest / "state.json").read_text())

@@ -1,6 +1,7 @@
 """One ruler for our samples and the peers': `mmdit evaluate`'s features, or an outside judge."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from mmdit_diffusers.commands.loading import open_pipeline
 from mmdit_diffusers.data.encoded import to_unit
 from mmdit_diffusers.data.load import load
 from mmdit_diffusers.evaluation import distances
-from mmdit_diffusers.evaluation.features import load_extractor
+from mmdit_diffusers.evaluation.features import Extractor, load_extractor
 from mmdit_diffusers.evaluation.generation import generate_like
 from mmdit_diffusers.flags import DataFlags
 
@@ -35,12 +36,15 @@ class Scorer:
         self.rows = np.random.default_rng(0).permutation(len(self.data))[: args.num_samples]
         self.labels = torch.from_numpy(self.data.conditions[self.rows])
         self.judge = import_file(args.judge).Judge() if args.judge else None
-        self.extractor = None if self.judge else load_extractor(args.features, DEVICE, args.feature_size)
-        self.name = self.extractor.name if self.extractor else "judge"
+        self.args, self.name = args, "judge" if self.judge else args.features
+
+    @functools.cached_property
+    def extractor(self) -> Extractor:
+        return load_extractor(self.args.features, DEVICE, self.args.feature_size)
 
     def images(self, pixels: np.ndarray) -> dict[str, float]:
         """Score uint8 (N, H, W, C) images that were asked to show `self.labels`."""
-        if self.extractor is None:
+        if self.judge:
             score = self.judge.score(to_unit(pixels), self.labels)
             return {"distance": score["fd"], "accuracy": score["accuracy"]}
         generated, real = self.extractor.features(pixels), self.extractor.cached_features(self.data, self.rows)

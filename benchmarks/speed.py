@@ -11,12 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
+from diffusers import EMAModel, FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
 from harness import launch, plot, progress_of, report, train
 from peers import Stock
 from scoring import DEVICE, Scorer
 from torch.utils.flop_counter import FlopCounterMode
 
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel, hardware
+from mmdit_diffusers.hub.convert import TUTORIAL_CONFIG
+from mmdit_diffusers.objectives.denoising import Denoising
+from mmdit_diffusers.training.optimizer import Optimizer
+from mmdit_diffusers.training.step import Step
 
 PEERS = Path(__file__).with_name("peers.py")
 PRECISION = hardware.choose_precision(DEVICE)
@@ -120,10 +126,6 @@ def throughput(args: argparse.Namespace, scorer: Scorer) -> None:
 
 def sampling(args: argparse.Namespace, scorer: Scorer) -> None:
     """The article's shape, with random weights in the same dtype: our pipeline, and the stock class's bare loop."""
-    from diffusers import FlowMatchEulerDiscreteScheduler
-
-    from mmdit_diffusers.hub.convert import TUTORIAL_CONFIG
-
     dtype, steps, rows = hardware.DTYPES[PRECISION], 4, []
     model = MMDiTTransformer2DModel(28, 1, class_names=["0"], position_table_size=[7, 7], **TUTORIAL_CONFIG)
     ours, stock = (
@@ -149,11 +151,59 @@ def sampling(args: argparse.Namespace, scorer: Scorer) -> None:
     report(rows, args.output_dir, "sampling")
 
 
+def large(args: argparse.Namespace, scorer: Scorer) -> None:
+    """The whole step of a large model, optimizer and EMA included, on 256 image and 77 text tokens of random data."""
+    width, depth, batch = args.large_shape
+    accelerator, rows = Accelerator(mixed_precision=PRECISION), []
+    data, text = torch.randn(batch, 16, 32, 32, device=DEVICE), torch.randn(batch, 77, 768, device=DEVICE)
+    inputs = {"data": data, "noise": torch.randn_like(data), "timestep": 1000 * torch.rand(batch, device=DEVICE)}
+
+    def ours() -> Callable[[], object]:
+        model = MMDiTTransformer2DModel(32, 16, 2, depth, width // 64, text_dim=768, qk_norm=True).to(DEVICE)
+        optimizer = Optimizer(model, muon=True, muon_dtype=torch.bfloat16 if PRECISION == "bf16" else torch.float32)
+        if DEVICE.type == "cuda":
+            model.compile_repeated_blocks()
+        step = Step(accelerator, model, Denoising(model.noise_levels, flow=True), optimizer)
+        return lambda: step(inputs | {"encoder_hidden_states": text})
+
+    def stock() -> Callable[[], object]:
+        model = SD3Transformer2DModel(
+            32, 2, 16, depth, 64, width // 64, 768, width, 768, 16, 16, qk_norm="rms_norm"
+        ).to(DEVICE)
+        optimizer, average = (
+            torch.optim.AdamW(model.parameters(), 1e-4, fused=True),
+            EMAModel(model.parameters(), foreach=True),
+        )
+
+        def step() -> None:
+            with accelerator.autocast():
+                prediction = model(data, text, text.mean(1), inputs["timestep"]).sample
+            torch.nn.functional.mse_loss(prediction.float(), inputs["noise"]).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            average.step(model.parameters())
+
+        return step
+
+    flops, ceiling = 6 * batch * depth * 333 * (12 * width**2 + 2 * 333 * width), matrix_ceiling()
+    for build in (ours, stock):
+        accelerator.free_memory()
+        if DEVICE.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        seconds = seconds_each(build())
+        rows.append({"who": build.__name__, "images/s": batch / seconds, "TFLOP/s": flops / seconds / 1e12})
+        rows[-1]["% of measured ceiling"] = 100 * flops / seconds / ceiling
+        if DEVICE.type == "cuda":
+            rows[-1]["peak GPU MB"] = torch.cuda.max_memory_allocated() / 1e6
+    report(rows, args.output_dir, "large")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (quality, throughput, sampling)}
+    parts = {part.__name__: part for part in (quality, throughput, sampling, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     Scorer.add_arguments(parser)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=["quality", "throughput", "sampling"])
     parser.add_argument(
         "--peers", nargs="*", choices=["stock", "stock, compiled", "article"], default=["stock", "stock, compiled"]
     )
@@ -161,6 +211,7 @@ def main() -> None:
     parser.add_argument("--our_minutes", type=float, nargs="+", default=[1, 2])
     parser.add_argument("--peer_minutes", type=float, nargs="+", default=[10])
     parser.add_argument("--throughput_minutes", type=float, default=0.75)
+    parser.add_argument("--large_shape", type=int, nargs=3, default=[1024, 14, 128], help="width, depth, batch")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--stock_shape", type=int, nargs=3, default=[96, 4, 4], help="width, depth, patch")
     parser.add_argument("--stock_rate", type=float, default=3e-3)

@@ -32,6 +32,7 @@ VAE_SLICE_PIXELS = 2**17
 UPSAMPLER_NOISE = 0.1  # hides the flaws of a generated small image, in training and sampling alike
 
 Conditioning = dict[str, Tensor]  # keyed by the transformer's argument names
+Predictor = Callable[[Tensor, int], Tensor]  # of the latents and the step's index
 Generators = torch.Generator | list[torch.Generator] | None
 
 logger = logging.get_logger("diffusers.mmdit")
@@ -157,14 +158,16 @@ def to_pil(images: Tensor) -> list[Image.Image]:
     return [Image.fromarray(image) for image in pixels]
 
 
-def read_images(given: PipelineImageInput, channels: int, size: Sequence[int] | None = None) -> Tensor:
+def read_images(
+    given: PipelineImageInput, channels: int, size: Sequence[int] | None = None, background: str = "white"
+) -> Tensor:
     """PIL images, or arrays or tensors in [0, 1], as (B, C, H, W) in [0, 1]."""
     batches = []
     for item in given if isinstance(given, list | tuple) else [given]:
         if isinstance(item, Image.Image):
             item = ImageOps.exif_transpose(item)
             if item.has_transparency_data:
-                item = Image.alpha_composite(Image.new("RGBA", item.size, "white"), item.convert("RGBA"))
+                item = Image.alpha_composite(Image.new("RGBA", item.size, background), item.convert("RGBA"))
             deep = item.mode.startswith("I")
             item = (
                 np.array(item, np.float32) / 65535 if deep else np.array(item.convert("L" if channels == 1 else "RGB"))
@@ -374,18 +377,44 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             raise ValueError("`class_labels` is empty.")
         return {"class_labels": labels}, {"class_labels": torch.tensor([len(self.class_names)])} if guided else {}
 
-    def _check_size(self, height: int, width: int) -> None:
-        factor, model = vae_factor(self.vae), self.transformer
-        step = factor * model.config.patch_size
-        sides = zip(("height", "width"), (height, width), self.image_shape[1:], model.largest_size, strict=True)
-        for name, side, trained, largest in sides:
-            if side != trained and (side % step or not 0 < side <= largest * factor):
-                allowed = f"{trained}, as in training, or a multiple of {step} up to {largest * factor}"
+    def _output_size(self, height: int | None, width: int | None, latents: Tensor | None) -> list[int]:
+        factor, trained = vae_factor(self.vae), self.image_shape[1:]
+        step, size = factor * self.transformer.config.patch_size, []
+        for axis, (name, side) in enumerate({"height": height, "width": width}.items()):
+            if side is None:
+                side = trained[axis] if latents is None else latents.shape[axis - 2] * factor
+            largest = self.transformer.largest_size[axis] * factor
+            if side != trained[axis] and (side % step or not 0 < side <= largest):
+                allowed = f"{trained[axis]}, as in training, or a multiple of {step} up to {largest}"
                 raise ValueError(f"`{name}` {side} is not possible; use {allowed}.")
+            size.append(side)
+        return size
+
+    def _denoise(
+        self,
+        predict: Predictor,
+        latents: Tensor,
+        first: int,
+        generator: Generators,
+        after: Callable[[int, Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        """The one sampling loop. `after` takes a step's index, result and prediction, and gives the next input."""
+        scheduler, self._interrupt = self.scheduler, False
+        if hasattr(scheduler, "set_begin_index"):  # else it would search for its place, waiting for the device
+            scheduler.set_begin_index(first)
+        options = {"generator": generator, "use_clipped_model_output": True, "return_dict": False}
+        options = {key: options[key] for key in inspect.signature(scheduler.step).parameters if key in options}
+        for index in self.progress_bar(range(first, len(scheduler.timesteps))):
+            prediction = predict(latents, index)
+            latents = scheduler.step(prediction, scheduler.timesteps[index], latents, **options)[0]
+            latents = after(index, latents, prediction)
+            if self._interrupt:
+                break
+        return latents
 
     def _predictor(
         self, wanted: Conditioning, unwanted: Conditioning, scale: float, interval: Sequence[float]
-    ) -> Callable[[Tensor, Tensor, int], Tensor]:
+    ) -> Predictor:
         """The model as the sampling loop sees it, with its conditioning and guidance inside."""
         both = join(wanted, wanted | unwanted) if unwanted else wanted
         for conditioning in (wanted, both):  # the fastest attention kernels take no mask
@@ -393,10 +422,10 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
                 del conditioning["encoder_attention_mask"]
         timesteps = [*self.scheduler.timesteps.tolist(), 0.0]
 
-        def predict(latents: Tensor, timestep: Tensor, index: int) -> Tensor:
+        def predict(latents: Tensor, index: int) -> Tensor:
             guided = bool(unwanted) and interval[0] <= timesteps[index] / 1000 <= interval[1]
             inputs = torch.cat([latents, latents]) if guided else latents
-            times = {"timestep": timestep.float().expand(len(inputs))}
+            times = {"timestep": self.scheduler.timesteps[index].float().expand(len(inputs))}
             if self.transformer.config.jump_embedding:
                 times["jump"] = times["timestep"] - timesteps[index + 1]
             prediction = self.transformer(inputs, **times, **(both if guided else wanted), return_dict=False)[0]
@@ -448,11 +477,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         steps = self.config.num_inference_steps if num_inference_steps is None else num_inference_steps
         scale = self.config.guidance_scale if guidance_scale is None else guidance_scale
         repeats, small_size = num_images_per_prompt, model.config.upsample_from
-        editing, (low, high), offered = (
-            image is not None and not small_size,
-            guidance_interval,
-            self._callback_tensor_inputs,
-        )
+        (low, high), offered = guidance_interval, self._callback_tensor_inputs
+        stray = (image is None or small_size) and (strength is not None or mask_image is not None)
         callback_inputs = getattr(callback_on_step_end, "tensor_inputs", callback_on_step_end_tensor_inputs)
         for wrong, message in [
             (not 1 <= steps <= 1000, f"`num_inference_steps` must be from 1 to 1000, not {steps}."),
@@ -462,10 +488,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             (repeats < 1, f"`num_images_per_prompt` must be at least 1, not {repeats}."),
             (output_type not in OUTPUT_TYPES, f"`output_type` must be one of {OUTPUT_TYPES}, not {output_type!r}."),
             (small_size and image is None, "This is an upsampler: pass the small pictures as `image`."),
-            (
-                not editing and (strength or mask_image is not None),
-                "`strength` and `mask_image` need an `image` to edit.",
-            ),
+            (stray, "`strength` and `mask_image` need an `image` to edit."),
             (strength is not None and not 0 < strength <= 1, f"`strength` must be in (0, 1], not {strength}."),
             (set(callback_inputs) - set(offered), f"A callback can ask for {offered}, not {callback_inputs}."),
         ]:
@@ -480,14 +503,9 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         )
         if unwanted and unwanted.keys() != wanted.keys():
             raise ValueError("Pass both `pooled_prompt_embeds` and `negative_pooled_prompt_embeds`, or neither.")
-        channels, *size = self.image_shape
-        size = size if latents is None else [side * factor for side in latents.shape[-2:]]
-        size = [size[0] if height is None else height, size[1] if width is None else width]
-        self._check_size(*size)
+        (channels, *trained), size = self.image_shape, self._output_size(height, width, latents)
         if small_size:
-            small_size = [
-                round(low * side / full) for low, side, full in zip(small_size, size, self.image_shape[1:], strict=True)
-            ]
+            small_size = [round(small_size[axis] * size[axis] / trained[axis]) for axis in (0, 1)]
         pixels = None if image is None else read_images(image, channels, small_size or size).to(device)
 
         given = [len(value) for value in wanted.values()] + ([] if pixels is None else [len(pixels)])
@@ -504,47 +522,35 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         # The state stays in float32: a scheduler returns what it is given, and would round at every step.
         noise = randn_tensor(shape, generator, device, torch.float32) if latents is None else latents.to(device).float()
 
-        self.scheduler = scheduler = matched_scheduler(self.scheduler, model.config, self.vae is None)
-        set_timesteps(scheduler, steps, device)
-        timesteps, first, latents, keep = scheduler.timesteps, 0, noise, None
+        self.scheduler = matched_scheduler(self.scheduler, model.config, self.vae is None)
+        set_timesteps(self.scheduler, steps, device)
+        timesteps, first, latents, keep = self.scheduler.timesteps, 0, noise, None
         if pixels is not None and small_size:
             small = stretch(pixels * 2 - 1, prompts, repeats, "image")
-            wanted["low_resolution"] = small + UPSAMPLER_NOISE * randn_tensor(
-                small.shape, generator, device, small.dtype
-            )
+            grain = randn_tensor(small.shape, generator, device, small.dtype)
+            wanted["low_resolution"] = small + UPSAMPLER_NOISE * grain
         elif pixels is not None:
             original = stretch(encode_images(self.vae, pixels * 2 - 1), prompts, repeats, "image")
             if mask_image is not None:
-                redraw = stretch(read_images(mask_image, 1, size).to(device) >= 0.5, prompts, repeats, "mask_image")
+                mask = read_images(mask_image, 1, size, background="black").to(device)
+                redraw = stretch(mask >= 0.5, prompts, repeats, "mask_image")
                 keep = F.max_pool2d(redraw.float(), factor) == 0
             strength = strength or (0.6 if keep is None else 1.0)
-            if first := (steps - max(1, round(steps * strength))) * scheduler.order:
+            if first := (steps - max(1, round(steps * strength))) * self.scheduler.order:
                 latents = add_noise(original, noise, model.noise_levels(timesteps[first]))
-        if hasattr(scheduler, "set_begin_index"):  # else it would search for its place, waiting for the device
-            scheduler.set_begin_index(first)
 
-        predict = self._predictor(wanted, unwanted, scale, guidance_interval)
-        step_options: dict[str, Any] = {"generator": generator, "use_clipped_model_output": True}
-        step_options = {
-            key: step_options[key] for key in step_options.keys() & inspect.signature(scheduler.step).parameters
-        }
-        self._interrupt = False
-        for index in self.progress_bar(range(first, len(timesteps))):
-            prediction = predict(latents, timesteps[index], index)
-            latents = scheduler.step(prediction, timesteps[index], latents, **step_options, return_dict=False)[0]
+        def after(index: int, latents: Tensor, prediction: Tensor) -> Tensor:
             if keep is not None:
                 last = index + 1 == len(timesteps)
                 known = original if last else add_noise(original, noise, model.noise_levels(timesteps[index + 1]))
                 latents = torch.where(keep, known, latents)
-            if callback_on_step_end is not None:
-                tensors = {"latents": latents, "prediction": prediction}
-                changed = callback_on_step_end(
-                    self, index - first, timesteps[index], {key: tensors[key] for key in callback_inputs}
-                )
-                latents = (changed or {}).get("latents", latents)
-            if self._interrupt:
-                break
+            if callback_on_step_end is None:
+                return latents
+            tensors = {key: latents if key == "latents" else prediction for key in callback_inputs}
+            return (callback_on_step_end(self, index - first, timesteps[index], tensors) or {}).get("latents", latents)
 
+        predict = self._predictor(wanted, unwanted, scale, guidance_interval)
+        latents = self._denoise(predict, latents, first, generator, after)
         images: Any = latents
         if output_type != "latent":
             images = decode_latents(self.vae, latents)

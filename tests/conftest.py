@@ -19,6 +19,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     MMDIT_CACHE=f"{HOME}/cache",
     OMP_NUM_THREADS="1",
+    ACCELERATE_USE_CPU="true",  # but for test_cuda.py
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
 )
 

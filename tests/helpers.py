@@ -178,7 +178,7 @@ def free_port():
 
 def start_ranks(arguments, log, count=2, prepare=None):
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
-    shared |= {"LOCAL_WORLD_SIZE": str(count), "ACCELERATE_USE_CPU": "true"}
+    shared |= {"LOCAL_WORLD_SIZE": str(count)}
     return [start(arguments, log, prepare, RANK=str(rank), LOCAL_RANK=str(rank), **shared) for rank in range(count)]
 
 
@@ -196,7 +196,7 @@ def wait_for(condition, seconds=180):
         time.sleep(0.002)
 
 
-def launch(launcher, arguments, **options):
+def launch(launcher, arguments):
     command = [
         Path(sys.executable).with_name("accelerate"),
         "launch",
@@ -204,4 +204,4 @@ def launch(launcher, arguments, **options):
         ROOT / "train_accelerate.py",
         *arguments,
     ]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -9,6 +9,11 @@ from mmdit_diffusers import MMDiTPipeline
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def on_the_gpu(monkeypatch):
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+
+
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_training_resuming_and_sampling_in_half_precision(precision, dtype, shapes, tmp_path):
     flags = {"mixed_precision": precision, "train_batch_size": 16, "checkpointing_steps": 60, "previews": True}

@@ -25,7 +25,7 @@ def gaussian_pipeline(scheduler, prediction_type="flow_prediction"):
 
 
 def any_pipeline(prediction_type, latent):
-    scheduler = diffusers.DDIMScheduler() if prediction_type == "epsilon" else None
+    scheduler = (diffusers.DDIMScheduler if prediction_type == "epsilon" else diffusers.DPMSolverMultistepScheduler)()
     return tiny_pipeline(
         scheduler,
         tiny_vae() if latent else None,
@@ -74,6 +74,14 @@ def test_a_swapped_scheduler_keeps_the_shift(name):
     pipe.scheduler = getattr(diffusers, f"{name}Scheduler").from_config(pipe.scheduler.config)
     draw(pipe, num_inference_steps=2)
     assert pipe.scheduler.sigmas[1].item() == pytest.approx(0.75, abs=2e-3)
+
+
+def test_the_shift_also_survives_a_swap_from_the_default_to_euler():
+    pipe = gaussian_pipeline(diffusers.DPMSolverMultistepScheduler(flow_shift=3.0))
+    draw(pipe)
+    pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler.from_config(pipe.scheduler.config)
+    draw(pipe, num_inference_steps=2)
+    assert pipe.scheduler.sigmas.tolist() == [1, 0.75, 0]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.cache import Dataset, to_picture
@@ -12,6 +13,7 @@ from ..errors import UserError, require
 from ..hub.pipeline import load_whole
 from .features import STANDARD
 
+RIDGE = 0.03
 NEIGHBOURS = 10
 COPY_RATIO = 1 / 3  # after Yoon et al. 2023, who compare with the second nearest; duplicates in the data defeat that
 CHUNK_VALUES = 2**24
@@ -39,20 +41,16 @@ def distances(generated: Tensor, real: Tensor, name: str) -> dict[str, float]:
 
 
 def class_accuracy(generated: Tensor, asked: Tensor, real: Tensor, labels: Tensor, name: str) -> dict[str, float]:
-    """By a vote of the nearest real images. The same vote on real images shows how far it can be trusted."""
-
-    def accuracy(features: Tensor, truth: Tensor, skip: int) -> float:
-        count = min(len(real), 5 + skip)
-        nearest = torch.cat(
-            [torch.cdist(part, real).topk(count, largest=False).indices for part in features.split(1000)]
-        )
-        votes = labels[nearest[:, skip:]]
-        agreement = (votes[:, :, None] == votes[:, None]).sum(2)  # a tie goes to the nearest
-        return (votes.gather(1, agreement.argmax(1, keepdim=True))[:, 0] == truth).float().mean().item()
-
+    """By a ridge classifier on the real features. Its leave-one-out accuracy shows how far it can be trusted."""
+    mean, spread = real.mean(0), real.std(0).mean().clamp(min=1e-12)
+    known, unknown = (F.pad((features - mean) / spread, (0, 1), value=1).double() for features in (real, generated))
+    targets = F.one_hot(labels).double()
+    solved = torch.linalg.solve(known.T @ known + RIDGE * len(known) * torch.eye(known.shape[1]), known.T)
+    weights, leverage = solved @ targets, (known * solved.T).sum(1, keepdim=True)
+    left_out = known @ weights - leverage * targets  # up to a positive factor for each image
     return {
-        f"Class accuracy ({name})": accuracy(generated, asked, 0),
-        f"Class accuracy of real images ({name})": accuracy(real, labels, 1),
+        f"Class accuracy ({name})": ((unknown @ weights).argmax(1) == asked).float().mean().item(),
+        f"Class accuracy of real images ({name})": (left_out.argmax(1) == labels).float().mean().item(),
     }
 
 

@@ -127,7 +127,7 @@ def choose_plan(parts: Parts, team: Team) -> Plan:
     if parts.base:
         return tuning_plan(flags, parts.base, batch, rate, grid)
 
-    model = {
+    model: dict[str, Any] = {
         "sample_size": grid,
         "in_channels": vae.config.latent_channels if vae else data.shape[3],
         "class_names": data.class_names,

@@ -46,7 +46,7 @@ def process_share(flags: TrainFlags, plan: Plan, team: Team) -> range:
 
 
 def build_step(flags: TrainFlags, team: Team, plan: Plan, budget: Budget, product: Product, batches: Batches) -> Step:
-    model = product.model
+    model: Any = product.model
     optimizer = Optimizer(
         model,
         plan.muon,
@@ -55,7 +55,7 @@ def build_step(flags: TrainFlags, team: Team, plan: Plan, budget: Budget, produc
         plan.weight_decay,
         torch.bfloat16 if team.precision == "bf16" else torch.float32,
     )
-    network: Any = getattr(model, "vae", model)
+    network = getattr(model, "vae", model)
     large = sum(weight.numel() for weight in model.parameters()) >= RECOMPUTE_PARAMETERS
     on_cuda = team.device.type == "cuda"
     can_graph = on_cuda and team.size == 1
@@ -70,7 +70,7 @@ def build_step(flags: TrainFlags, team: Team, plan: Plan, budget: Budget, produc
             functools.partial(recompute, use_reentrant=False, preserve_rng_state=False)
         )
     if chosen(flags.compile, can_compile and (long_run or large)):
-        network.compile_repeated_blocks() if network is model else model.compile()
+        (model.compile_repeated_blocks if network is model else model.compile)()
     if flags.cuda_graph and not can_graph:
         raise UserError("--cuda_graph needs a single process on a CUDA device.")
     parts = flags.gradient_accumulation_steps

@@ -64,6 +64,17 @@ def test_real_images_are_near_the_floor_and_blur_and_noise_worsen_steadily(digit
         assert (np.diff(scores[:, :2], axis=0) > 0).all() and scores[-1, 0] > 5 * floor[0] and scores[-1, 3] < 0.5
 
 
+def test_class_accuracy_is_not_flattered_by_fitting():
+    generator = torch.Generator().manual_seed(0)
+    labels, (real, fake) = torch.arange(200) % 4, torch.randn(2, 200, 150, generator=generator)
+    assert max(distances.class_accuracy(fake, labels, real, labels, "").values()) < 0.35
+    signal = torch.eye(4).repeat_interleave(20, 1)[labels] * 2
+    real[:, :80] += signal
+    fake[:, :80] += signal
+    assert min(distances.class_accuracy(fake, labels, real, labels, "").values()) > 0.95
+    assert min(distances.class_accuracy(fake, labels.roll(1), real, labels, "").values()) < 0.05
+
+
 def test_a_model_that_copies_its_training_set_is_flagged(digits, tmp_path, monkeypatch):
     monkeypatch.setattr(distances, "CHUNK_VALUES", 784 * 70)
     np.savez(tmp_path / "half.npz", images=digits.images[::4])

@@ -21,7 +21,7 @@ def newest_step(folder):
 
 def test_a_run_killed_at_arbitrary_moments_ends_bit_for_bit(shapes, tmp_path):
     run, log, rng, in_a_save = tmp_path / "run", tmp_path / "log", random.Random(0), 0
-    flags = {"steps": 12 * KILLS, "checkpointing_steps": 3, "mixed_precision": "bf16", "cache_dir": tmp_path / "cache"}
+    flags = {"steps": 20 * KILLS, "checkpointing_steps": 3, "mixed_precision": "bf16", "cache_dir": tmp_path / "cache"}
     for kill in range(KILLS):
         before, process = newest_step(run), start(["train", *train_words(run, shapes, **flags)], log)
         if kill % 3 == 0:  # while starting, caching or resuming
@@ -105,7 +105,6 @@ def test_two_launchers_without_a_common_disk_resume_and_train_one_model(shapes, 
         launch(
             [*joint, "--machine_rank", rank],
             train_words(tmp_path / f"machine{rank}", shapes, cache_dir=tmp_path / f"cache{rank}"),
-            env=os.environ | {"ACCELERATE_USE_CPU": "true"},
         )
         for rank in range(2)
     ]
