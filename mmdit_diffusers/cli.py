@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -73,6 +74,8 @@ def import_command(command: str) -> Any:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not end a run on a console that cannot show it
+        sys.stdout.reconfigure(errors="backslashreplace")
     command, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command not in COMMANDS:
         rows = "\n".join(f"  {name:10}{kind.__doc__}" for name, kind in COMMANDS.items())

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -24,6 +25,13 @@ def test_help_imports_nothing_heavy():
         assert "usage: mmdit" in subprocess.check_output(
             [sys.executable, "-c", script, *arguments, "--help"], text=True
         )
+
+
+def test_names_that_the_console_cannot_show_are_escaped(tmp_path):
+    (tmp_path / "猫").mkdir()
+    Image.new("L", (4, 4)).save(tmp_path / "猫" / "a.png")
+    command = [sys.executable, "-c", "from mmdit_diffusers.cli import main; main()", "inspect", tmp_path]
+    assert b"\\u732b" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_a_config_file_means_what_the_same_flags_mean(tmp_path):

@@ -152,6 +152,8 @@ def build(folder: Path, reader: Reader, framing: Framing, channels: int | None, 
             progress.update(len(records))
     if len(kinds) > 1:
         raise UserError(f"Some parts of the data have {' and others '.join(sorted(kinds))}; make their columns agree.")
+    if kinds == {"captions"} and not any(values):
+        raise UserError("Every caption is empty; fill them in, or ignore them with --label_column none.")
     channels = channels or (1 if grey else 3)
     if channels == 1:
         reduce_to_grey(folder / "images.u8")

@@ -155,7 +155,8 @@ def choose_plan(parts: Parts, team: Team) -> Plan:
         "data_std": 1.0 if vae else 0.25 if flags.upsample_from else 0.5,
     }
     guided = flags.condition_dropout > 0 and bool(data.class_names or text_encoder) and not flags.upsample_from
-    guidance = (2.0 if text_encoder else 1.3) if guided else 1.0
+    # The more there is to get right, the more guidance helps before it costs variety.
+    guidance = (2.0 if text_encoder or data.shape[3] > 1 else 1.3) if guided else 1.0
     return Plan(
         model,
         batch,

@@ -232,6 +232,7 @@ def test_many_faults_stop_the_run(tmp_path):
         (lambda: FLAT | {"metadata.csv": "file_name,text\n00.png,red, round\n"}, "line 2: more cells"),
         (lambda: FLAT | {"metadata.csv": 'file_name,text\n00.png,"open\n01.png,b\n'}, "unexpected end"),
         (lambda: FLAT | {"metadata.csv": table(ROWS[1:])}, "no header"),
+        (lambda: FLAT | beside(".txt", [""] * 12), "Every caption is empty"),
         (lambda: FLAT | {"metadata.csv": table([["file_name", "about"], *ROWS[1:]])}, "choose among about"),
         (lambda: FLAT | {"metadata.jsonl": '{"file_name": "00.png"}\n[1]\n'}, "line 2, is not one JSON object"),
         (lambda: {"set.npz": npz(images=np.array([{}], object))}, "set.npz cannot be read.*pickle"),
