@@ -99,13 +99,16 @@ def report(rows: list[dict[str, Any]], folder: Path, name: str) -> None:
 
 def plot(curves: dict[str, list[tuple[float, float]]], x: str, y: str, path: Path) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import ScalarFormatter
+    from matplotlib.ticker import LogLocator, NullLocator
 
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.subplots()
     for name, points in curves.items():
         axes.loglog(*zip(*sorted(points), strict=True), "o-", label=name)
-    axes.xaxis.set_major_formatter(ScalarFormatter())
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_locator(NullLocator())
     axes.set(xlabel=x, ylabel=y)
     axes.grid(alpha=0.3, which="both")
     axes.legend()
