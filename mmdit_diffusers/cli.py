@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from simple_parsing import ArgumentParser, DashVariant
+from simple_parsing import ArgumentParser
 
 from . import flags
 from .errors import UserError
@@ -48,7 +48,7 @@ def config_arguments(path: Path) -> list[str]:
 
 def parse(command: str, words: Sequence[str]) -> Any:
     def read(words: Sequence[str]) -> Any:
-        parser = ArgumentParser(prog=f"mmdit {command}", add_option_string_dash_variants=DashVariant.UNDERSCORE)
+        parser = ArgumentParser(prog=f"mmdit {command}", allow_abbrev=False)
         parser.add_arguments(COMMANDS[command], dest="flags")
         return parser.parse_args(words).flags
 

@@ -39,6 +39,12 @@ def describe(device: torch.device) -> str:
     return f"{torch.get_num_threads()} CPU threads" if device.type == "cpu" else device.type
 
 
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
 def nominal_flops(device: torch.device, precision: str) -> float:
     """A rough training rate in FLOP/s, for sizing a model. A timing would pick another model on every run."""
     if device.type == "cuda":

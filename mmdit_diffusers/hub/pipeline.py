@@ -1,6 +1,7 @@
 """The installed pipeline: the shipped class, with safe loading, a model card and guarded pushes."""
 
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,6 +17,13 @@ from . import card
 from .push import SHARED_FILES, Repo
 
 DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+# Stock classes of the right kind only. transformers' Auto classes would offer to run the repo's code.
+COMPONENTS = {
+    "scheduler": r"diffusers\.\w+Scheduler",
+    "vae": r"diffusers\.Autoencoder\w+",
+    "text_encoder": r"transformers\.(?!Auto)\w+Model\w*",
+    "tokenizer": r"transformers\.(?!Auto)\w*Tokenizer\w*",
+}
 
 
 def load_whole(kind: Any, source: str | Path, ignore: str | tuple[str, ...] = (), **options: Any) -> Any:
@@ -56,11 +64,9 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
             raise UserError(f"This pipeline has format {version}, which needs a newer mmdit_diffusers; upgrade it.")
         index["_class_name"] = cls.__name__
         index["transformer"] = [modeling_mmdit.__name__, "MMDiTTransformer2DModel"]
-        for name in ("scheduler", *cls._optional_components):
+        for name, allowed in COMPONENTS.items():
             library, kind = index.get(name, (None, None))
-            if library not in (None, "diffusers", "transformers") or str(kind).startswith(
-                ("AutoModel", "AutoTok", "AutoProc")
-            ):
+            if library is not None and not re.fullmatch(allowed, f"{library}.{kind}"):
                 raise UserError(f"The {name} is a {library}.{kind}, which could run code from the repo; it is refused.")
         return result
 

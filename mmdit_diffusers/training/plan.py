@@ -39,6 +39,7 @@ SIZES = {
     "xxl": Size(18, 1280, 1024, 128),
 }
 AUTOMATIC = ("micro", "tiny", "mini", "small", "base", "large")
+RECOMPUTE_PARAMETERS = 400e6  # from here on, gradient checkpointing is the default
 LEAST_SAMPLES = 75_000  # that the smallest model needs to see; a larger one needs more
 
 
@@ -97,7 +98,9 @@ def samples_seen(size: Size, parts: Parts, team: Team, batch: int) -> float:
 def choose_size(parts: Parts, team: Team, batch: int) -> Size:
     """The largest that the budget can train and that the data can fill, unless it is given."""
     if parts.base:
-        return Size(parts.base.transformer.config.num_layers, parts.base.transformer.output.in_features, 64, 0)
+        model = parts.base.transformer
+        tokens = math.ceil(math.prod(parts.grid) / model.config.patch_size**2)
+        return Size(model.config.num_layers, model.output.in_features, tokens, model.config.conv_channels)
     if parts.flags.preset in SIZES:
         return SIZES[parts.flags.preset]
     smallest, *larger = (SIZES[name] for name in AUTOMATIC)
@@ -108,13 +111,25 @@ def choose_size(parts: Parts, team: Team, batch: int) -> Size:
     return smallest
 
 
+def images_that_fit(size: Size, parts: Parts, team: Team) -> int:
+    """A power of two whose activations take, by a rough count, under half of the device's memory."""
+    patch = parts.flags.patch_size or choose_patch(parts.grid, size.tokens)
+    tokens = math.prod(parts.grid) / patch**2 + (parts.flags.max_sequence_length if parts.text_encoder else 2)
+    recomputed = size.parameters >= RECOMPUTE_PARAMETERS or parts.flags.gradient_checkpointing
+    values = tokens * size.width * (24 + size.layers if recomputed else 24 * size.layers)
+    values += 3 * math.prod(parts.grid) * size.conv_channels
+    room = hardware.total_memory(team.device) / 2 / (values * (4 if team.precision == "no" else 2))
+    return 2 ** max(0, math.floor(math.log2(room)))
+
+
 def choose_plan(parts: Parts, team: Team) -> Plan:
     flags, data, vae, text_encoder, grid = parts.flags, parts.data, parts.vae, parts.text_encoder, parts.grid
     article, on_cpu = flags.preset in ("tutorial", "dit"), team.device.type == "cpu"
     usual = 256 if article else (64 if on_cpu else 256) // (4 if flags.objective == "vae" else 1)
     ways = team.size * flags.gradient_accumulation_steps
-    batch = ways * (flags.train_batch_size or math.ceil(usual / ways))
-    size = choose_size(parts, team, batch)
+    each = flags.train_batch_size or math.ceil(usual / ways)
+    size = choose_size(parts, team, ways * each)
+    batch = ways * (flags.train_batch_size or min(each, images_that_fit(size, parts, team)))
     steps = samples_seen(size, parts, team, batch) / batch
     # Fitted to widths 64 to 128 and a few thousand steps; beyond those it errs towards a low rate.
     rate = 1.6e-2 * (64 / size.width) ** 0.8 * min(1.0, (1000 / steps) ** 0.3) * min(2.0, math.sqrt(batch / 64))

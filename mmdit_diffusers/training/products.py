@@ -28,7 +28,7 @@ from .parts import Parts
 from .plan import Plan
 from .team import Team
 
-PREVIEW_ROWS = 10
+PREVIEW_ROWS = 16
 PREVIEW_PIXELS = 2**17
 
 

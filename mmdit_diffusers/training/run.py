@@ -21,7 +21,7 @@ from .loop import Loop
 from .monitor import Monitor
 from .optimizer import Optimizer
 from .parts import Parts
-from .plan import Plan, choose_plan
+from .plan import RECOMPUTE_PARAMETERS, Plan, choose_plan
 from .products import AutoencoderProduct, PipelineProduct, Product
 from .saving import Saver, Uploads
 from .step import GraphedStep, Step
@@ -29,7 +29,6 @@ from .team import Team
 from .validation import Validation
 
 COMPILE_SECONDS, COMPILE_STEPS = 8 * 60, 20_000  # shorter runs would not win back about a minute of compiling
-RECOMPUTE_PARAMETERS = 400e6
 
 
 def process_share(flags: TrainFlags, plan: Plan, team: Team) -> range:

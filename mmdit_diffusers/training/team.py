@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -25,14 +25,10 @@ UNSUPPORTED = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatro
 def find_launcher() -> psutil.Process | None:
     """The `accelerate launch` that started this process."""
     parent = psutil.Process().parent() if "ACCELERATE_MIXED_PRECISION" in os.environ else None
-    try:
-        return (
-            parent
-            if parent and any(word.endswith("launch") or "accelerate-launch" in word for word in parent.cmdline())
-            else None
-        )
-    except psutil.Error:
-        return None
+    with suppress(psutil.Error):
+        if parent and any(word.endswith("launch") for word in parent.cmdline()):
+            return parent
+    return None
 
 
 def refuse_unsupported(from_launcher: Callable[[str], bool]) -> None:
@@ -60,10 +56,9 @@ class Team:
         refuse_unsupported(from_launcher)
         on_cpu = not torch.accelerator.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
         self.device = torch.device("cpu") if on_cpu else PartialState().device  # not "cpu:0", to which `.to` copies
-        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # "no" is also what it passes when not told
-        self.precision = hardware.choose_precision(
-            self.device, flags.mixed_precision or ((launched != "no" and launched) or None)
-        )
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+        launched = None if launched == "no" else launched  # which is also what it passes when it is told nothing
+        self.precision = hardware.choose_precision(self.device, flags.mixed_precision or launched)
         trackers = [name for name in flags.report_to if name != "none"]
         if "tensorboard" in trackers:
             require("tensorboard", "tensorboard")

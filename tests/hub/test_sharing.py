@@ -116,9 +116,14 @@ def test_the_installed_route_never_runs_code_from_the_repo(tmp_path, hub, repo):
         with pytest.raises(RuntimeError, match="planted"):
             DiffusionPipeline.from_pretrained(str(source), trust_remote_code=True)
     index = json.loads((tmp_path / "model_index.json").read_text())
-    (tmp_path / "model_index.json").write_text(json.dumps(index | {"scheduler": ["planted", "Scheduler"]}))
-    with pytest.raises(ValueError, match="could run code"):
-        MMDiTPipeline.from_pretrained(tmp_path)
+    for name, kind in [
+        ("scheduler", "planted.Scheduler"),
+        ("vae", "diffusers.DiffusionPipeline"),
+        ("tokenizer", "transformers.AutoTokenizer"),
+    ]:
+        (tmp_path / "model_index.json").write_text(json.dumps(index | {name: kind.split(".")}))
+        with pytest.raises(ValueError, match="could run code"):
+            MMDiTPipeline.from_pretrained(tmp_path)
 
 
 def drop_a_weight(path):
