@@ -260,6 +260,7 @@ def test_what_cannot_be_read_says_why(files, message, tmp_path):
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_any_caption_survives_any_csv_dialect(captions, separator, encoding):
+    captions = ["first", *captions[1:]]  # a table whose captions are all empty is refused
     text = table([ROWS[0], *zip(FLAT, captions, strict=True)], delimiter=separator)
     with tempfile.TemporaryDirectory() as folder:
         data = read(Path(folder), FLAT | {"metadata.csv": text.encode(encoding)})
