@@ -21,7 +21,8 @@ class Monitor:
             total=1.0,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
             disable=team.rank != 0,
-            mininterval=0.2 if sys.stderr.isatty() else 15,
+            file=sys.stdout,  # `accelerate launch` relays stderr through a pipe, late and never as a terminal
+            mininterval=0.2 if sys.stdout.isatty() else 15,
             miniters=0,
         )
 
