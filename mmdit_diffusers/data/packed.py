@@ -9,6 +9,7 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ from .images import IMAGE_SUFFIXES
 from .records import Condition, Reader, Record, find_column
 
 IMAGE_COLUMNS = ("image", "img", "images", "jpg", "png")
+DAMAGE = (ValueError, OSError, EOFError, AssertionError, KeyError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 
 
 @contextmanager
@@ -32,7 +34,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (ValueError, OSError, EOFError, AssertionError, KeyError, tarfile.TarError, zipfile.BadZipFile) as error:
+    except DAMAGE as error:
         raise UserError(f"{path} cannot be read, and may be damaged or incomplete: {error}") from error
 
 

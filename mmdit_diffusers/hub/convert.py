@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..modeling_mmdit import MMDiTTransformer2DModel, sinusoids
-from .pipeline import MMDiTPipeline, hub_id, load_vae, load_whole
+from .pipeline import MMDiTPipeline, find_config, hub_id, load_vae, load_whole
 
 State = dict[str, Tensor]
 
@@ -171,13 +171,7 @@ def convert_sd3(source: str) -> MMDiTPipeline:
     """From a transformer, or from a whole pipeline, whose VAE and shift come along."""
     from diffusers import SD3Transformer2DModel
 
-    try:
-        config, subfolder = SD3Transformer2DModel.load_config(source), None
-    except OSError:
-        try:
-            config, subfolder = SD3Transformer2DModel.load_config(source, subfolder="transformer"), "transformer"
-        except OSError as error:
-            raise UserError(f"{source} is no file, and no folder or Hub repo with a transformer: {error}") from error
+    config, subfolder = find_config(source, "transformer", source)
     if config.get("_class_name") != "SD3Transformer2DModel":
         raise UserError(f"{source} holds a {config.get('_class_name')}, not an SD3Transformer2DModel.")
     model = from_sd3(load_whole(SD3Transformer2DModel, source, subfolder=subfolder))

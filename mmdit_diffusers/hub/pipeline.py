@@ -26,13 +26,13 @@ COMPONENTS = {
 }
 
 
-def load_whole(kind: Any, source: str | Path, ignore: str | tuple[str, ...] = (), **options: Any) -> Any:
+def load_whole(kind: Any, source: str | Path, **options: Any) -> Any:
     """Load a diffusers or transformers model, which would otherwise only warn about weights that its file lacks."""
     try:
         model, report = kind.from_pretrained(source, use_safetensors=True, output_loading_info=True, **options)
     except (RuntimeError, SafetensorError) as error:
         raise UserError(f"The weights in {source} are damaged, or do not match their config: {error}") from error
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(ignore)):
+    if missing := sorted(report["missing_keys"]):
         raise UserError(f"{source} lacks {len(missing)} weights, such as {missing[0]}.")
     return model.eval().requires_grad_(False)
 
@@ -123,17 +123,23 @@ def hub_id(source: str | None) -> str | None:
     return source if source and not Path(source).expanduser().exists() else None
 
 
+def find_config(source: str, part: str, named: str) -> tuple[dict[str, Any], str | None]:
+    """A diffusers model's config and subfolder, whether it stands alone or is the `part` of a pipeline."""
+    read = modeling_mmdit.MMDiTTransformer2DModel.load_config  # any model's reads any config.json
+    try:
+        return read(source), None
+    except OSError:
+        try:
+            return read(source, subfolder=part), part
+        except OSError as error:
+            raise UserError(f"{named} is no folder or Hub repo with a {part}: {error}") from error
+
+
 def load_vae(source: str) -> Any:
     """A diffusers autoencoder, on its own or inside a pipeline."""
     import diffusers
 
-    try:
-        config, subfolder = diffusers.AutoencoderKL.load_config(source), None
-    except OSError:
-        try:
-            config, subfolder = diffusers.AutoencoderKL.load_config(source, subfolder="vae"), "vae"
-        except OSError as error:
-            raise UserError(f"--vae {source} is no folder or Hub repo with an autoencoder: {error}") from error
+    config, subfolder = find_config(source, "vae", f"--vae {source}")
     if (kind := config.get("_class_name")) not in ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC"):
         raise UserError(f"--vae {source} is a {kind}, not an AutoencoderKL, AutoencoderTiny or AutoencoderDC.")
     return load_whole(getattr(diffusers, kind), source, subfolder=subfolder)

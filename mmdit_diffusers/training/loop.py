@@ -83,7 +83,8 @@ class Loop:
             running, signal = team.largest(time.monotonic() - began, team.stop_requested())
             progress.seconds, progress.training_seconds = seconds + running, trained + running
             left = budget.seconds_left(progress)
-            if budget.seconds and left <= running / (progress.step - first):
+            taken = progress.step - first  # the first few may include compiling, and say nothing of the pace
+            if budget.seconds and left <= (running / taken if taken > 10 else 0):
                 progress.spent_budget = budget.seconds
             finished, every = budget.is_spent(progress), flags.checkpointing_steps
             routine = progress.step % every == 0 if every else running >= due and left > 2 * budget.reserve

@@ -238,6 +238,7 @@ def test_many_faults_stop_the_run(tmp_path):
         (lambda: {"set.npz": npz(images=np.array([{}], object))}, "set.npz cannot be read.*pickle"),
         (lambda: {"set.npz": npz(images=PIXELS, labels=LABELS[:5])}, "one value for each image"),
         (lambda: {"set.npz": npz(images=PIXELS.reshape(12, 36))}, "must be numbers shaped"),
+        (lambda: {"images-idx3-ubyte.gz": gzip.compress(b"")[:10] + b"\xff" * 30}, "gz cannot be read"),
         (lambda: {"a.parquet": b"PAR1"}, "a.parquet cannot be read"),
         (lambda: {"a.tar": tar(FLAT)[:2048]}, "a.tar ends early"),
         (lambda: {"a.tar": tar(FLAT)[:1600]}, "a.tar cannot be read"),
