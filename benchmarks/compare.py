@@ -22,13 +22,16 @@ def main() -> None:
     for index, (name, flags) in enumerate(VARIANTS.items()):
         folder = args.output_dir / f"compare-{index}"
         train(folder, train_data_dir=args.data, max_train_minutes=args.minutes, **flags)
-        scores = {steps: scorer.pipeline(folder, num_inference_steps=steps, guidance_scale=1) for steps in args.steps}
+        scores = {
+            steps: scorer.images(scorer.draw(folder, num_inference_steps=steps, guidance_scale=1))
+            for steps in args.steps
+        }
         curves[name] = [(steps, score["distance"]) for steps, score in scores.items()]
         row = {"model": name, "training steps": progress_of(folder)["step"]}
         row |= {f"distance, {steps} steps": distance for steps, distance in curves[name]}
         rows.append(row | {f"accuracy, {args.steps[-1]} steps": scores[args.steps[-1]]["accuracy"]})
     report(rows, args.output_dir, "compare")
-    plot(curves, "sampling steps", f"Frechet distance ({scorer.name})", args.output_dir / "compare.png")
+    plot(curves, "sampling steps", "Frechet distance (judge)", args.output_dir / "compare.png")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ Both get their images as a tensor in memory, so that no data loader holds them b
 """
 
 import argparse
+import contextlib
 import json
+import math
 import time
 from pathlib import Path
 
@@ -15,6 +17,9 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from harness import import_file
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from mmdit_diffusers.hardware import usable_cores
 
 
 class Stock(nn.Module):
@@ -33,7 +38,10 @@ class Stock(nn.Module):
 
     def forward(self, x: Tensor, sigma: Tensor, labels: Tensor) -> Tensor:
         text = self.tokens(labels).view(len(x), -1, self.pooled.embedding_dim)
-        return self.net(x, text, self.pooled(labels), 1000 * sigma).sample
+        # On a CPU, torch's fused attention has a slow backward pass in bf16; without it the peer is 1.5x faster.
+        slow = x.is_cpu and torch.is_grad_enabled() and torch.is_autocast_enabled("cpu")
+        with sdpa_kernel(SDPBackend.MATH) if slow else contextlib.nullcontext():
+            return self.net(x, text, self.pooled(labels), 1000 * sigma).sample
 
 
 class Article(nn.Module):
@@ -50,16 +58,17 @@ def main() -> None:
     parser.add_argument("--output_dir", type=Path, required=True)
     parser.add_argument("--arrays", type=Path, required=True, help="an npz of images, labels and the labels to draw")
     parser.add_argument("--article", type=Path, help="train the article's script, as written, instead")
-    parser.add_argument("--minutes", type=float, required=True)
+    parser.add_argument("--minutes", type=float, default=math.inf)
+    parser.add_argument("--epochs", type=float, default=math.inf)
     parser.add_argument("--shape", type=int, nargs="+", default=[96, 4, 4], help="width, depth, patch[, head, tokens]")
-    parser.add_argument("--learning_rate", type=float, default=3e-3)
+    parser.add_argument("--learning_rate", type=float, default=4e-3)
     parser.add_argument("--batch_size", type=int, default=64)
     parser.add_argument("--precision", default="no")
     parser.add_argument("--compile", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     started = psutil.Process().parent().create_time()
-    torch.set_num_threads(psutil.cpu_count(logical=False))
+    torch.set_num_threads(usable_cores())
     torch.manual_seed(args.seed)
     accelerator = Accelerator(mixed_precision="no" if args.article else args.precision)
     arrays, device = np.load(args.arrays), accelerator.device
@@ -72,7 +81,8 @@ def main() -> None:
     model = model.to(device)
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), **options))
     forward, times = torch.compile(model) if args.compile else model, []
-    while (share := (time.time() - started) / (60 * args.minutes)) < 1 or len(times) < 8:
+    most_steps = args.epochs * len(images) / args.batch_size
+    while (share := max((time.time() - started) / (60 * args.minutes), len(times) / most_steps)) < 1 or len(times) < 8:
         if not args.article:  # warm-up and annealing help it, as they help us
             optimizer.param_groups[0]["lr"] = args.learning_rate * max(
                 0, min((len(times) + 1) / 50, 1, (1 - share) / 0.7)
@@ -102,7 +112,7 @@ def main() -> None:
     half = len(times) // 2  # the second half, so that compiling is left out of the rate
     rate = args.batch_size * (len(times) - 1 - half) / (times[-1] - times[half])
     (args.output_dir / "run.json").write_text(
-        json.dumps({"steps": len(times), "seconds": times[-1] - started, "rate": rate})
+        json.dumps({"steps": len(times), "seconds": times[-1] - started, "images/s": rate})
     )
 
 

@@ -1,4 +1,4 @@
-"""One ruler for our samples and the peers': `mmdit evaluate`'s features, or an outside judge."""
+"""The same two rulers for our samples and the peers': a judge, and `mmdit evaluate`'s features."""
 
 import argparse
 import functools
@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
 from harness import import_file
+from judge import Judge
 
 from mmdit_diffusers import hardware
 from mmdit_diffusers.commands.loading import open_pipeline
@@ -19,14 +21,17 @@ from mmdit_diffusers.evaluation.generation import generate_like
 from mmdit_diffusers.flags import DataFlags
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PRECISION = hardware.choose_precision(DEVICE)
 
 
 class Scorer:
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--data", type=Path, help="labelled images; default: the bundled digits")
-        parser.add_argument("--judge", type=Path, help="a script with Judge().score(images, labels), for MNIST")
-        parser.add_argument("--features", default="dinov2", help="used without --judge")
+        parser.add_argument(
+            "--judge", type=Path, help="a script with Judge().score(images, labels); default: train one"
+        )
+        parser.add_argument("--features", default="dinov2", help="as in `mmdit evaluate`")
         parser.add_argument("--feature_size", type=int)
         parser.add_argument("--num_samples", type=int, default=1000)
         parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmarks"))
@@ -35,8 +40,11 @@ class Scorer:
         self.data = load(args.data, DataFlags())
         self.rows = np.random.default_rng(0).permutation(len(self.data))[: args.num_samples]
         self.labels = torch.from_numpy(self.data.conditions[self.rows])
-        self.judge = import_file(args.judge).Judge() if args.judge else None
-        self.args, self.name = args, "judge" if self.judge else args.features
+        self.args = args
+
+    @functools.cached_property
+    def judge(self) -> Any:
+        return import_file(self.args.judge).Judge() if self.args.judge else Judge(self.data)
 
     @functools.cached_property
     def extractor(self) -> Extractor:
@@ -44,16 +52,15 @@ class Scorer:
 
     def images(self, pixels: np.ndarray) -> dict[str, float]:
         """Score uint8 (N, H, W, C) images that were asked to show `self.labels`."""
-        if self.judge:
-            score = self.judge.score(to_unit(pixels), self.labels)
-            return {"distance": score["fd"], "accuracy": score["accuracy"]}
-        generated, real = self.extractor.features(pixels), self.extractor.cached_features(self.data, self.rows)
-        accuracy, _ = distances.class_accuracy(generated, self.labels, real, self.labels, "").values()
-        return {"distance": distances.frechet(generated, real), "accuracy": accuracy}
+        score = self.judge.score(to_unit(pixels), self.labels)
+        return {"distance": score["fd"], "accuracy": score["accuracy"]}
 
-    def draw(self, folder: Path, **call: Any) -> np.ndarray:
-        with hardware.autocast(DEVICE, hardware.choose_precision(DEVICE)):
-            return generate_like(open_pipeline(str(folder), DEVICE), self.data, self.rows, seed=0, **call)
+    def feature_distance(self, pixels: np.ndarray) -> float:
+        return distances.frechet(self.extractor.features(pixels), self.extractor.cached_features(self.data, self.rows))
 
-    def pipeline(self, folder: Path, **call: Any) -> dict[str, float]:
-        return self.images(self.draw(folder, **call))
+    def draw(self, folder: Path, euler: bool = False, **call: Any) -> np.ndarray:
+        pipe = open_pipeline(str(folder), DEVICE)
+        if euler:
+            pipe.scheduler = FlowMatchEulerDiscreteScheduler.from_config(pipe.scheduler.config)
+        with hardware.autocast(DEVICE, PRECISION):
+            return generate_like(pipe, self.data, self.rows, seed=0, **call)

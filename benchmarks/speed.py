@@ -1,206 +1,17 @@
-"""Us and the peers, in turn: time to quality, and training and sampling throughput. Uses a GPU if there is one."""
+"""Us and the peers, in turn: time to quality, throughput, and what else users wait for. Uses a GPU if there is one."""
 
 import argparse
-import json
 import os
-import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-from accelerate import Accelerator
-from diffusers import EMAModel, FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
-from harness import launch, plot, progress_of, report, train
-from peers import Stock
-from scoring import DEVICE, Scorer
-from torch.utils.flop_counter import FlopCounterMode
-
-from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel, hardware
-from mmdit_diffusers.hub.convert import TUTORIAL_CONFIG
-from mmdit_diffusers.objectives.denoising import Denoising
-from mmdit_diffusers.training.optimizer import Optimizer
-from mmdit_diffusers.training.step import Step
-
-PEERS = Path(__file__).with_name("peers.py")
-PRECISION = hardware.choose_precision(DEVICE)
-ARTICLE_SHAPE = [256, 8, 4, 64, 8]
-
-
-def seconds_each(action: Callable[[], object]) -> float:
-    def timed() -> float:
-        start = time.perf_counter()
-        action()
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    return statistics.median([timed() for _ in range(4)][1:])
-
-
-def matrix_ceiling() -> float:
-    side = 8192 if DEVICE.type == "cuda" else 2048
-    matrix = torch.randn(side, side, device=DEVICE).to(hardware.DTYPES[PRECISION])
-    return 2 * side**3 / seconds_each(lambda: matrix @ matrix)
-
-
-def run_peer(args: argparse.Namespace, scorer: Scorer, name: str, draw: bool, **flags: Any) -> dict[str, Any]:
-    arrays, folder = args.output_dir / "arrays.npz", args.output_dir / name.replace(" ", "-").replace(",", "")
-    np.savez(
-        arrays, images=scorer.data.images, labels=scorer.data.conditions, asked=scorer.labels[: None if draw else 0]
-    )
-    usage = launch(PEERS, folder, arrays=arrays, **{"precision": PRECISION} | flags)
-    result = json.loads((folder / "run.json").read_text()) | {"peak MB": max(usage.memory)}
-    return result | (scorer.images(np.load(folder / "samples.npy")) if draw else {})
-
-
-def quality(args: argparse.Namespace, scorer: Scorer) -> None:
-    """Unguided, and at 16 Euler steps for all but the article's script. Seconds count from the launcher's start."""
-    stock = {
-        "shape": args.stock_shape,
-        "learning_rate": args.stock_rate,
-        "precision": args.stock_precision or PRECISION,
-    }
-    peers = {
-        "stock": stock,
-        "stock, compiled": stock | {"compile": 1},
-        "article": {"article": args.article, "batch_size": 256},
-    }
-    rows = []
-    for seed in args.seeds:
-        for minutes in args.our_minutes:
-            folder = args.output_dir / f"ours-{minutes}-{seed}"
-            usage = train(folder, train_data_dir=args.data, max_train_minutes=minutes, seed=seed)
-            result = {"steps": progress_of(folder)["step"], "seconds": usage.seconds, "peak MB": max(usage.memory)}
-            rows.append(
-                {"who": "ours", "minutes": minutes, "seed": seed}
-                | result
-                | scorer.pipeline(folder, guidance_scale=1, num_inference_steps=16)
-            )
-        for name in args.peers:
-            for minutes in args.peer_minutes:
-                result = run_peer(
-                    args, scorer, f"{name} {minutes} {seed}", True, minutes=minutes, seed=seed, **peers[name]
-                )
-                del result["rate"]
-                rows.append({"who": name, "minutes": minutes, "seed": seed} | result)
-    report(rows, args.output_dir, "quality")
-    curves = {
-        who: [(row["seconds"], row["distance"]) for row in rows if row["who"] == who] for who in ["ours", *args.peers]
-    }
-    plot(curves, "seconds of wall clock", f"Frechet distance ({scorer.name})", args.output_dir / "quality.png")
-
-
-def throughput(args: argparse.Namespace, scorer: Scorer) -> None:
-    """At the article's shape. Our rate has start-up, but not compiling, left out; the peers' has both left out."""
-    batch, minutes = 256 if DEVICE.type == "cuda" else 64, args.throughput_minutes
-    folder = args.output_dir / "ours-throughput"
-    usage = train(
-        folder,
-        train_data_dir=args.data,
-        preset="tutorial",
-        max_train_minutes=minutes,
-        train_batch_size=batch,
-        previews=False,
-    )
-    progress = progress_of(folder)
-    rate = batch * progress["step"] / (progress["training_seconds"] - progress["saving_seconds"])
-    rows = [{"who": "ours", "images/s": rate, "peak MB": max(usage.memory)}]
-    stock = {"shape": ARTICLE_SHAPE}
-    peers = {"stock": stock, "stock, compiled": stock | {"compile": 1}, "article": {"article": args.article}}
-    for name in args.peers:
-        result = run_peer(args, scorer, f"{name} throughput", False, minutes=minutes, batch_size=batch, **peers[name])
-        rows.append({"who": name, "images/s": result["rate"], "peak MB": result["peak MB"]})
-
-    model = MMDiTTransformer2DModel.from_pretrained(folder, subfolder="transformer")
-    with FlopCounterMode(display=False) as counter, torch.autocast("cpu"):
-        model(torch.randn(1, model.config.in_channels, *model.trained_size), 500).sample.sum().backward()
-    ceiling = matrix_ceiling()
-    for row in rows:
-        row["ours / this"] = rate / row["images/s"]
-        row[f"% of {ceiling / 1e9:,.0f} GFLOP/s"] = 100 * row["images/s"] * counter.get_total_flops() / ceiling
-    report(rows, args.output_dir, "throughput")
-
-
-def sampling(args: argparse.Namespace, scorer: Scorer) -> None:
-    """The article's shape, with random weights in the same dtype: our pipeline, and the stock class's bare loop."""
-    dtype, steps, rows = hardware.DTYPES[PRECISION], 4, []
-    model = MMDiTTransformer2DModel(28, 1, class_names=["0"], position_table_size=[7, 7], **TUTORIAL_CONFIG)
-    ours, stock = (
-        MMDiTPipeline(model, FlowMatchEulerDiscreteScheduler()).to(DEVICE, dtype),
-        Stock(28, 1, *ARTICLE_SHAPE).to(DEVICE, dtype),
-    )
-    ours.set_progress_bar_config(disable=True)
-
-    @torch.no_grad()
-    def stock_loop(batch: int) -> None:
-        scheduler, x = FlowMatchEulerDiscreteScheduler(), torch.randn(batch, 1, 28, 28, device=DEVICE, dtype=dtype)
-        scheduler.set_timesteps(steps, DEVICE)
-        for timestep in scheduler.timesteps:
-            labels = torch.zeros(batch, dtype=torch.long, device=DEVICE)
-            x = scheduler.step(stock(x, timestep.expand(batch) / 1000, labels), timestep, x).prev_sample
-
-    for batch in (1, 256):
-        call = {"class_labels": [0] * batch, "num_inference_steps": steps, "output_type": "pt"}
-        mine, theirs = seconds_each(lambda: ours(**call)), seconds_each(lambda: stock_loop(batch))  # noqa: B023
-        rows.append(
-            {"batch": batch, "ours, images/s": batch / mine, "stock, images/s": batch / theirs, "ratio": theirs / mine}
-        )
-    report(rows, args.output_dir, "sampling")
-
-
-def large(args: argparse.Namespace, scorer: Scorer) -> None:
-    """The whole step of a large model, optimizer and EMA included, on 256 image and 77 text tokens of random data."""
-    width, depth, batch = args.large_shape
-    accelerator, rows = Accelerator(mixed_precision=PRECISION), []
-    data, text = torch.randn(batch, 16, 32, 32, device=DEVICE), torch.randn(batch, 77, 768, device=DEVICE)
-    inputs = {"data": data, "noise": torch.randn_like(data), "timestep": 1000 * torch.rand(batch, device=DEVICE)}
-
-    def ours() -> Callable[[], object]:
-        model = MMDiTTransformer2DModel(32, 16, 2, depth, width // 64, text_dim=768, qk_norm=True).to(DEVICE)
-        optimizer = Optimizer(model, muon=True, muon_dtype=torch.bfloat16 if PRECISION == "bf16" else torch.float32)
-        if DEVICE.type == "cuda":
-            model.compile_repeated_blocks()
-        step = Step(accelerator, model, Denoising(model.noise_levels, flow=True), optimizer)
-        return lambda: step(inputs | {"encoder_hidden_states": text})
-
-    def stock() -> Callable[[], object]:
-        model = SD3Transformer2DModel(
-            32, 2, 16, depth, 64, width // 64, 768, width, 768, 16, 16, qk_norm="rms_norm"
-        ).to(DEVICE)
-        optimizer, average = (
-            torch.optim.AdamW(model.parameters(), 1e-4, fused=True),
-            EMAModel(model.parameters(), foreach=True),
-        )
-
-        def step() -> None:
-            with accelerator.autocast():
-                prediction = model(data, text, text.mean(1), inputs["timestep"]).sample
-            torch.nn.functional.mse_loss(prediction.float(), inputs["noise"]).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            average.step(model.parameters())
-
-        return step
-
-    flops, ceiling = 6 * batch * depth * 333 * (12 * width**2 + 2 * 333 * width), matrix_ceiling()
-    for build in (ours, stock):
-        accelerator.free_memory()
-        if DEVICE.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        seconds = seconds_each(build())
-        rows.append({"who": build.__name__, "images/s": batch / seconds, "TFLOP/s": flops / seconds / 1e12})
-        rows[-1]["% of measured ceiling"] = 100 * flops / seconds / ceiling
-        if DEVICE.type == "cuda":
-            rows[-1]["peak GPU MB"] = torch.cuda.max_memory_allocated() / 1e6
-    report(rows, args.output_dir, "large")
+from quality import article_quality, quality
+from scoring import Scorer
+from throughput import large, sampling, throughput
+from waiting import waiting
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (quality, throughput, sampling, large)}
+    parts = {part.__name__: part for part in (quality, article_quality, throughput, sampling, large, waiting)}
     parser = argparse.ArgumentParser(description=__doc__)
     Scorer.add_arguments(parser)
     parser.add_argument("--parts", nargs="+", choices=parts, default=["quality", "throughput", "sampling"])
@@ -208,17 +19,19 @@ def main() -> None:
         "--peers", nargs="*", choices=["stock", "stock, compiled", "article"], default=["stock", "stock, compiled"]
     )
     parser.add_argument("--article", type=Path, help="the article's script, for the peer of that name")
-    parser.add_argument("--our_minutes", type=float, nargs="+", default=[1, 2])
-    parser.add_argument("--peer_minutes", type=float, nargs="+", default=[10])
+    parser.add_argument("--our_minutes", type=float, nargs="+", default=[2, 4, 8], help="tried until one matches")
+    parser.add_argument("--peer_minutes", type=float, default=10)
+    parser.add_argument("--article_epochs", type=float, default=100)
     parser.add_argument("--throughput_minutes", type=float, default=0.75)
     parser.add_argument("--large_shape", type=int, nargs=3, default=[1024, 14, 128], help="width, depth, batch")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, default=2, help="of ours, at the first of --our_minutes")
+    parser.add_argument("--peer_seeds", type=int, default=1)
+    parser.add_argument("--text_encoder", default="google-t5/t5-small", help="for the waiting part")
     parser.add_argument("--stock_shape", type=int, nargs=3, default=[96, 4, 4], help="width, depth, patch")
-    parser.add_argument("--stock_rate", type=float, default=3e-3)
-    parser.add_argument("--stock_precision", choices=["no", "bf16"], help="default: as ours")
+    parser.add_argument("--stock_rate", type=float, default=4e-3)
     args = parser.parse_args()
-    if "article" in args.peers and not args.article:
-        parser.error("the article peer needs --article")
+    if ("article" in args.peers or "article_quality" in args.parts) and not args.article:
+        parser.error("the article's script is needed: give --article")
     args.output_dir.mkdir(parents=True, exist_ok=True)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(args.output_dir.resolve() / "compile-cache")  # cold at the start
     scorer = Scorer(args)

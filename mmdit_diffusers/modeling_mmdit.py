@@ -20,7 +20,7 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.modeling_utils import ModelMixin
 from torch import Tensor, nn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOST_PATCHES_A_SIDE = 256
 MOST_EXPLICIT_SCORES = 2**26
 
@@ -57,6 +57,26 @@ def zeroed(layer: nn.Linear | nn.Conv2d) -> nn.Module:
 class HeadNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+class GELU(nn.GELU):
+    def forward(self, x: Tensor) -> Tensor:
+        # A CPU computes the exact form three times faster than tanh's, and the two differ by less than bf16's rounding.
+        return F.gelu(x, approximate="none" if x.is_cpu and x.dtype == torch.bfloat16 else self.approximate)
+
+
+class GridMLP(nn.Module):
+    """An MLP whose first layer also sees the neighbouring patches, which attention takes long to learn to find."""
+
+    def __init__(self, width: int, hidden: int, kernel: int, activation: nn.Module) -> None:
+        super().__init__()
+        self.gather = nn.Conv2d(width, hidden, kernel, padding=kernel // 2)
+        self.activation = activation
+        self.out = nn.Linear(hidden, width)
+
+    def forward(self, grid: Tensor) -> Tensor:
+        """(B, rows, columns, D), which a convolution reads as channels last, without a copy."""
+        return self.out(self.activation(self.gather(grid.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)))
 
 
 class MMDiTAttnProcessor:
@@ -97,23 +117,30 @@ class Projections(nn.Module):
 class Stream(nn.Module):
     """One modality's modulation, attention projections and MLP."""
 
-    def __init__(self, config: Any, terms: int, own_attention: bool) -> None:
+    def __init__(self, config: Any, terms: int, own_attention: bool, kernel: int = 1) -> None:
         super().__init__()
         width, writes = config.num_attention_heads * config.attention_head_dim, terms > 2
         self.terms, self.eps = terms, config.norm_eps
         self.modulation = zeroed(nn.Linear(width, terms * width))
         self.attention = Projections(config, writes) if own_attention else None
-        activation = nn.GELU(config.gelu_approximation)
-        self.mlp = perceptron(width, int(config.mlp_ratio * width), width, activation) if writes else None
+        hidden, activation = int(config.mlp_ratio * width), GELU(config.gelu_approximation)
+        self.mlp: nn.Module | None = None
+        if writes:
+            self.mlp = (
+                GridMLP(width, hidden, kernel, activation)
+                if kernel > 1
+                else perceptron(width, hidden, width, activation)
+            )
 
     def begin(self, tokens: Tensor, cond: Tensor) -> tuple[Tensor, Terms]:
         terms = self.modulation(cond).chunk(self.terms, -1)
         return modulate(tokens, terms[0], terms[1], self.eps), terms
 
-    def finish(self, tokens: Tensor, attended: Tensor, terms: Terms) -> Tensor:
+    def finish(self, tokens: Tensor, attended: Tensor, terms: Terms, rows: int = 1) -> Tensor:
         assert self.mlp is not None
         tokens = torch.addcmul(tokens, terms[2], attended)
-        return torch.addcmul(tokens, terms[5], self.mlp(modulate(tokens, terms[3], terms[4], self.eps)))
+        normed = modulate(tokens, terms[3], terms[4], self.eps).unflatten(1, (rows, -1))
+        return torch.addcmul(tokens, terms[5], self.mlp(normed).flatten(1, 2))
 
 
 class Block(nn.Module, AttentionModuleMixin):
@@ -126,7 +153,7 @@ class Block(nn.Module, AttentionModuleMixin):
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
         second = index in config.dual_attention_layers
-        self.image = Stream(config, 9 if second else 6, own_attention=True)
+        self.image = Stream(config, 9 if second else 6, own_attention=True, kernel=config.mlp_kernel_size)
         # Nothing reads the text after the last block, so it has no weights for writing there.
         text_terms = 2 if index == config.num_layers - 1 else 6
         self.text = Stream(config, text_terms, not config.shared_attention) if config.dual_stream else None
@@ -134,7 +161,7 @@ class Block(nn.Module, AttentionModuleMixin):
         self.processor: Any = MMDiTAttnProcessor()
 
     def forward(
-        self, image: Tensor, text: Tensor | None, cond: Tensor, mask: Tensor | None
+        self, image: Tensor, text: Tensor | None, cond: Tensor, mask: Tensor | None, rows: int
     ) -> tuple[Tensor, Tensor | None]:
         image_attention: Any = self.image.attention
         normed, image_terms = self.image.begin(image, cond)
@@ -153,7 +180,7 @@ class Block(nn.Module, AttentionModuleMixin):
             parts = self.second_attention(modulate(image, image_terms[6], image_terms[7], self.image.eps))
             second = self.second_attention.out(self.processor(*parts, None).flatten(2))
             image = torch.addcmul(image, image_terms[8], second)
-        return self.image.finish(image, image_attention.out(attended.flatten(2)), image_terms), text
+        return self.image.finish(image, image_attention.out(attended.flatten(2)), image_terms, rows), text
 
 
 class DetailHead(nn.Module):
@@ -192,6 +219,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         dual_attention_layers: Blocks with a second, image-only attention (SD3.5).
         upsample_from: The (height, width) of the small image that an upsampler is given.
         jump_embedding: Whether the model takes `jump`, and predicts the mean velocity over it.
+        mlp_kernel_size: The side, odd, of the square of patches that the image stream's MLPs see.
+        pixel_gain: Whether the head also predicts how much of each noisy value to pass on.
     """
 
     _supports_gradient_checkpointing = True
@@ -228,6 +257,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         upsample_from: Sequence[int] | None = None,
         jump_embedding: bool = False,
         format_version: int = FORMAT_VERSION,
+        mlp_kernel_size: int = 1,
+        pixel_gain: bool = False,
     ) -> None:
         super().__init__()
         config, width = self.config, num_attention_heads * attention_head_dim
@@ -237,6 +268,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             (class_names and text_dim, "A model follows class_names or text_dim, not both."),
             (class_names and len(set(class_names)) < len(class_names), "class_names must differ from each other."),
             (width % 4, f"The width, heads times head width, must be a multiple of 4, not {width}."),
+            (mlp_kernel_size < 1 or mlp_kernel_size % 2 == 0, f"mlp_kernel_size must be odd, not {mlp_kernel_size}."),
+            (pixel_gain and not conv_channels, "pixel_gain needs the head that conv_channels gives."),
         ]:  # fmt: skip
             if wrong:
                 raise ValueError(message)
@@ -264,7 +297,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         self.final_modulation = zeroed(nn.Linear(width, 2 * width)) if output_modulation else None
         output = nn.Linear(width, self.cell**2 * (conv_channels or in_channels))
         self.output = output if conv_channels else zeroed(output)
-        self.head = DetailHead(width, conv_channels, in_channels, stride) if conv_channels else None
+        self.head = DetailHead(width, conv_channels, in_channels * (1 + pixel_gain), stride) if conv_channels else None
         self.gradient_checkpointing = False
 
     @property
@@ -336,7 +369,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         down, across = rows * patch - height, columns * patch - width
         if down or across:
             x = F.pad(x, (across // 2, across - across // 2, down // 2, down - down // 2))
-        x = x.contiguous(memory_format=torch.channels_last)
+        noisy = x = x.contiguous(memory_format=torch.channels_last)
         fine = self.stem(x) if self.stem else None
         image = self.patch_embedding(x if fine is None else F.silu(fine)).flatten(2).transpose(1, 2).contiguous()
         image = image + self.embed_positions(rows, columns, image)  # (B, rows * columns, D)
@@ -347,9 +380,9 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             mask = F.pad(text_mask, (rows * columns, 0), value=True)[:, None, None]
         for block in self.blocks:
             if torch.is_grad_enabled() and self.gradient_checkpointing:
-                image, text = self._gradient_checkpointing_func(block, image, text, cond, mask)
+                image, text = self._gradient_checkpointing_func(block, image, text, cond, mask, rows)
             else:
-                image, text = block(image, text, cond, mask)
+                image, text = block(image, text, cond, mask, rows)
 
         if self.final_modulation:
             shift, scale = self.final_modulation(cond).chunk(2, -1)
@@ -359,6 +392,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         x = self.output(image).view(batch, rows, columns, cell, cell, -1).transpose(2, 3)
         x = x.reshape(batch, rows * cell, columns * cell, -1).permute(0, 3, 1, 2)  # (B, C, H, W)
         x = self.head(x, fine, cond) if self.head else x
+        if self.config.pixel_gain:  # where the picture is flat, all that varies is noise; this says so in one number
+            x = torch.addcmul(*x.chunk(2, 1), noisy[:, : self.config.in_channels])
         return x[..., down // 2 : down // 2 + height, across // 2 : across // 2 + width]
 
     def forward(

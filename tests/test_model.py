@@ -14,7 +14,8 @@ VARIANTS = {
     "sd3.5": {"text_dim": 6, "pooled_dim": 5, "qk_norm": True, "dual_attention_layers": [0]},
     "tutorial": {"shared_attention": True, "position_table_size": [4, 4], "output_modulation": False},
     "detail": {"conv_channels": 4, "data_std": 0.5, "patch_size": 4},
-    "upsampler": {"upsample_from": [4, 4], "data_std": 0.5},
+    "local": {"conv_channels": 4, "pixel_gain": True, "mlp_kernel_size": 3},
+    "upsampler": {"upsample_from": [4, 4], "data_std": 0.5, "conv_channels": 4, "pixel_gain": True},
     "distilled": {"jump_embedding": True},
     "one block": {"num_layers": 1},
 }
@@ -77,10 +78,10 @@ def test_gradient_checkpointing_gives_the_same_gradients(model):
     torch.testing.assert_close(gradients(), expected)
 
 
-@pytest.mark.parametrize("conv_channels", [0, 4])
+@pytest.mark.parametrize("variant", ["classes", "local"])
 @pytest.mark.parametrize(("channels", "size", "patch"), [(1, (8, 12), 4), (16, (7, 9), 2), (5, (9, 6), 3)])
-def test_any_channels_and_size(channels, size, patch, conv_channels):
-    model = tiny_model(in_channels=channels, sample_size=size, patch_size=patch, conv_channels=conv_channels)
+def test_any_channels_and_size(channels, size, patch, variant):
+    model = tiny_model(in_channels=channels, sample_size=size, patch_size=patch, **VARIANTS[variant])
     assert model(**inputs(model.config, size)).sample.shape == (2, channels, *size)
 
 
@@ -88,9 +89,28 @@ def test_blocks_start_as_the_identity_and_the_output_at_zero():
     model = MMDiTTransformer2DModel(class_names=["a", "b", "c"], sample_size=8)
     image, text = torch.randn(2, 4, 128), torch.randn(2, 2, 128)
     torch.testing.assert_close(
-        model.blocks[0](image, text, torch.randn(2, 1, 128), None), (image, text), atol=0, rtol=0
+        model.blocks[0](image, text, torch.randn(2, 1, 128), None, 2), (image, text), atol=0, rtol=0
     )
     assert not model(**inputs(model.config)).sample.any()
+
+
+def test_a_grid_mlp_reaches_the_neighbours_in_the_picture_not_in_the_sequence():
+    stream, tokens = tiny_model(mlp_kernel_size=3).blocks[0].image, torch.randn(1, 3 * 5, 16, requires_grad=True)
+    _, terms = stream.begin(tokens, torch.randn(1, 1, 16))
+    stream.finish(tokens, torch.zeros_like(tokens), terms, rows=3)[0, 4].sum().backward()
+    assert tokens.grad[0].any(1).nonzero().flatten().tolist() == [3, 4, 8, 9]
+
+
+def test_the_exact_gelu_stands_in_for_tanhs_only_where_rounding_hides_it():
+    x, gelu = torch.linspace(-6, 6, 999), tiny_model(gelu_approximation="tanh").blocks[0].image.mlp[1]
+    assert torch.equal(gelu(x), torch.nn.functional.gelu(x, approximate="tanh"))
+    torch.testing.assert_close(gelu(x.bfloat16()).float(), gelu(x.bfloat16().float()), atol=5e-4, rtol=2**-8)
+
+
+@pytest.mark.parametrize("config", [{"mlp_kernel_size": 2}, {"mlp_kernel_size": -1}, {"pixel_gain": True}])
+def test_an_impossible_config_names_its_key(config):
+    with pytest.raises(ValueError, match=next(iter(config))):
+        tiny_model(**config)
 
 
 def test_the_label_enters_as_tokens_and_as_modulation():

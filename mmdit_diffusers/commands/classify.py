@@ -4,7 +4,7 @@ import torch
 from ..data.encoded import to_unit
 from ..data.images import Framing
 from ..data.load import check_usable, load, load_split, skip_report
-from ..evaluation.classification import class_errors
+from ..evaluation.classification import best_classes
 from ..evaluation.generation import default_batch_size
 from ..flags import ClassifyFlags
 from ..pipeline_mmdit import read_images
@@ -17,9 +17,9 @@ def run(flags: ClassifyFlags) -> None:
 
     def classify(images: torch.Tensor) -> list[str]:
         with mixed_precision(pipe, flags):
-            errors = class_errors(pipe, images, flags.trials, flags.batch_size or default_batch_size(pipe), flags.seed)
+            found = best_classes(pipe, images, flags.trials, flags.batch_size or default_batch_size(pipe), flags.seed)
         names = pipe.class_names
-        return [names[index] for index in errors.argmin(1)]
+        return [names[index] for index in found]
 
     if flags.images:
         framing = Framing((height, width), flags.center_crop, flags.background)

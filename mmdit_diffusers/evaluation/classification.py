@@ -15,8 +15,11 @@ FLOW_TIMESTEPS, DDPM_TIMESTEPS = (300, 800), (130, 530)
 
 
 @torch.no_grad()
-def class_errors(pipe: Any, images: Tensor, trials: int, batch_size: int, seed: int = 0) -> Tensor:
-    """(N, classes): how badly each class denoises each image in [0, 1]. All get the same noise."""
+def best_classes(pipe: Any, images: Tensor, trials: int, batch_size: int, seed: int = 0) -> Tensor:
+    """The id of the class that best denoises each image in [0, 1]. All get the same noise.
+
+    Each round of two trials ends the worse half of an image's classes, down to two, so most trials go to close calls.
+    """
     model, device, classes = pipe.transformer, pipe.device, len(pipe.class_names)
     if classes < 2 or model.config.jump_embedding:
         raise UserError("Classifying needs an undistilled model with at least two classes.")
@@ -26,18 +29,23 @@ def class_errors(pipe: Any, images: Tensor, trials: int, batch_size: int, seed: 
     shape = (model.config.in_channels, *model.trained_size)
     noises = torch.randn((trials + 1) // 2, *shape, generator=torch.Generator().manual_seed(seed)).to(device)
     noises = torch.stack([noises, -noises], 1).flatten(0, 1)  # in opposite pairs, whose luck cancels
-    errors = []
+    rounds = sorted(
+        zip(timesteps.split(2), noises.split(2), strict=True), key=lambda each: abs(each[0].mean() - (low + high) / 2)
+    )
+    found = []
     for part in tqdm(images.split(batch_size), "Classifying", leave=False, delay=2):
         data = encode_images(pipe.vae, part.to(device) * 2 - 1)
         extra = {"low_resolution": shrink(data, small)} if (small := model.config.upsample_from) else {}
-        total = data.new_zeros(len(data), classes)
-        for pairs in torch.arange(total.numel(), device=device).split(batch_size):
-            rows, labels = pairs // classes, pairs % classes
-            clean, inputs = data[rows], {key: value[rows] for key, value in extra.items()}
-            for timestep, noise in zip(timesteps, noises, strict=False):
-                prediction = model(
-                    add_noise(clean, noise, model.noise_levels(timestep)), timestep, labels, **inputs
-                ).sample
-                total[rows, labels] += (prediction - (noise - clean if flow else noise)).square().mean((1, 2, 3))
-        errors.append(total.cpu() / trials)
-    return torch.cat(errors)
+        left, errors = torch.arange(classes, device=device).expand(len(data), -1), data.new_zeros(len(data), classes)
+        for round_timesteps, round_noises in rounds:
+            for pairs in torch.arange(left.numel(), device=device).split(batch_size):
+                rows, places = pairs // left.shape[1], pairs % left.shape[1]
+                clean, inputs = data[rows], {key: value[rows] for key, value in extra.items()}
+                for timestep, noise in zip(round_timesteps, round_noises, strict=False):
+                    noisy = add_noise(clean, noise, model.noise_levels(timestep))
+                    prediction = model(noisy, timestep, left[rows, places], **inputs).sample
+                    errors[rows, places] += (prediction - (noise - clean if flow else noise)).square().mean((1, 2, 3))
+            errors, kept = errors.topk(max(2, -(-left.shape[1] // 2)), largest=False)
+            left = left.gather(1, kept)
+        found.append(left[:, 0].cpu())
+    return torch.cat(found)

@@ -4,15 +4,18 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
+from torch import Tensor
 
 from .. import modeling_mmdit, pipeline_mmdit
 from ..errors import UserError, require
+from ..replay import is_plain, replaying
 from . import card
 from .push import SHARED_FILES, Repo
 
@@ -40,6 +43,11 @@ def load_whole(kind: Any, source: str | Path, **options: Any) -> Any:
 class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
     __doc__ = pipeline_mmdit.MMDiTPipeline.__doc__
     source_folder: Path | None = None
+    cuda_graphs = True
+
+    def _model_call(self) -> Callable[..., Tensor]:
+        call, model = super()._model_call(), self.transformer
+        return replaying(call, model) if self.cuda_graphs and model.device.type == "cuda" and is_plain(model) else call
 
     @classmethod
     def download(cls, pretrained_model_name: str, **kwargs: Any) -> str:

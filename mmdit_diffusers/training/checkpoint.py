@@ -18,7 +18,7 @@ from ..hub import card
 from ..storage import PARTIAL, atomically, digest_file, discard, read_json, remove, write_json
 from .budget import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN, STATE, TENSORS = "run.json", "state.json", "training_state.safetensors"
 HARMLESS = re.compile(r"\..*|.*\.(log|out|err|ya?ml)|lost\+found")  # what a shell or scheduler puts there first
 

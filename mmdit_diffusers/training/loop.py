@@ -19,7 +19,7 @@ REPORT_EVERY = 10  # steps; the only moments at which the host waits for the dev
 MOST_FAILURES = 30  # in a row; fp16's scaler can need 16 to find its range
 CHECKPOINT_SECONDS = 60
 CHECKPOINT_SHARE = 0.015  # of the run, at most
-EXIT_SECONDS = 5.0  # for Python and the launcher to shut down
+EXIT_SECONDS = 3.0  # for Python and the launcher to shut down
 
 
 @dataclass
@@ -77,6 +77,7 @@ class Loop:
         for batch, draws in self.batches.starting_at(progress.step):
             factor = budget.rate_factor(progress) if self.plan.anneal else 1.0
             self.step.optimizer.rate.fill_(self.plan.learning_rate * factor)
+            self.step.optimizer.refresh(progress.step)
             self.step(self.step.objective.draw(batch, draws))
             progress.step += 1
 

@@ -13,7 +13,7 @@ from ..hub.convert import TUTORIAL_CONFIG
 from .parts import Parts
 from .team import Team
 
-LOGIT_MEAN = 0.3  # of sigma: a little towards noise, where the layout of a picture is decided
+LOGIT_MEAN = 0.1  # of sigma: a little towards noise, where the layout of a picture is decided
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Size:
     width: int
     tokens: int  # about how many patches an image is cut into
     conv_channels: int
+    mlp_kernel: int = 1  # above 1, the MLPs are half as wide, and in a narrow model take about the same time
 
     @property
     def parameters(self) -> float:
@@ -29,8 +30,8 @@ class Size:
 
 
 SIZES = {
-    "micro": Size(2, 64, 64, 32),
-    "tiny": Size(3, 96, 64, 32),
+    "micro": Size(2, 64, 64, 32, 3),
+    "tiny": Size(3, 96, 64, 48, 3),
     "mini": Size(6, 160, 64, 48),
     "small": Size(8, 256, 256, 64),
     "base": Size(12, 384, 256, 64),
@@ -40,6 +41,7 @@ SIZES = {
 }
 AUTOMATIC = ("micro", "tiny", "mini", "small", "base", "large")
 RECOMPUTE_PARAMETERS = 400e6  # from here on, gradient checkpointing is the default
+WHITEN_WIDTH = 256  # beyond it, the optimizer's state for whitening would outweigh the model
 LEAST_SAMPLES = 75_000  # that the smallest model needs to see; a larger one needs more
 
 
@@ -59,6 +61,7 @@ class Plan:
     multistep: bool = True  # sample a flow with DPMSolver, which needs about half of Euler's steps
     num_inference_steps: int = 10
     guidance_scale: float = 1.0
+    whiten: bool = False
 
     def summary(self) -> str:
         model, shape = self.model, ""
@@ -132,7 +135,7 @@ def choose_plan(parts: Parts, team: Team) -> Plan:
     batch = ways * (flags.train_batch_size or min(each, images_that_fit(size, parts, team)))
     steps = samples_seen(size, parts, team, batch) / batch
     # Fitted to widths 64 to 128 and a few thousand steps; beyond those it errs towards a low rate.
-    rate = 1.6e-2 * (64 / size.width) ** 0.8 * min(1.0, (1000 / steps) ** 0.3) * min(2.0, math.sqrt(batch / 64))
+    rate = 1.5e-2 * (64 / size.width) ** 0.8 * min(1.0, (1000 / steps) ** 0.3) * min(2.0, math.sqrt(batch / 64))
     shift = resolution_shift(grid)
 
     if flags.objective == "vae":
@@ -166,6 +169,9 @@ def choose_plan(parts: Parts, team: Team) -> Plan:
         "num_attention_heads": size.width // head_width,
         "attention_head_dim": head_width,
         "conv_channels": size.conv_channels,
+        "pixel_gain": True,
+        "mlp_kernel_size": size.mlp_kernel,
+        "mlp_ratio": 2.0 if size.mlp_kernel > 1 else 4.0,
         "qk_norm": size.layers > 4,  # deep models need it to stay stable
         "data_std": 1.0 if vae else 0.25 if flags.upsample_from else 0.5,
     }
@@ -179,6 +185,7 @@ def choose_plan(parts: Parts, team: Team) -> Plan:
         logit_mean=LOGIT_MEAN + math.log(shift),
         shift=shift,
         guidance_scale=guidance,
+        whiten=size.width <= WHITEN_WIDTH,
     )
 
 

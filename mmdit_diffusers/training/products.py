@@ -88,6 +88,7 @@ class PipelineProduct:
             else parts.flags.max_sequence_length,
         ).to(team.device)
         self.pipe.set_progress_bar_config(disable=True)
+        self.pipe.cuda_graphs = False  # previews are rare, and a graph would hold memory between them
         captions = parts.data.captions or []
         self.prompts = parts.flags.validation_prompts or [
             captions[index] for index in spread(len(captions), PREVIEW_ROWS)

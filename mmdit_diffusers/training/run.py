@@ -53,6 +53,7 @@ def build_step(flags: TrainFlags, team: Team, plan: Plan, budget: Budget, produc
         (0.9, plan.beta2),
         plan.weight_decay,
         torch.bfloat16 if team.precision == "bf16" else torch.float32,
+        plan.whiten,
     )
     network = getattr(model, "vae", model)
     large = sum(weight.numel() for weight in model.parameters()) >= RECOMPUTE_PARAMETERS

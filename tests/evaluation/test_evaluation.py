@@ -5,14 +5,17 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from helpers import exit_codes, mmdit, start_ranks, train, word_tokenizer, words, write_text_encoder
+from helpers import ROOT, exit_codes, mmdit, start_ranks, train, word_tokenizer, words, write_text_encoder
 from huggingface_hub import ModelCard
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.distance import cdist
 
+from mmdit_diffusers import MMDiTPipeline
+from mmdit_diffusers.data.encoded import to_unit
 from mmdit_diffusers.data.load import load
 from mmdit_diffusers.errors import UserError
 from mmdit_diffusers.evaluation import distances
+from mmdit_diffusers.evaluation.classification import best_classes
 from mmdit_diffusers.evaluation.features import load_extractor
 from mmdit_diffusers.flags import DataFlags
 
@@ -164,3 +167,10 @@ def test_classify(trained, shapes, capsys):
     assert capsys.readouterr().out == f"{files[0]}\tright\n{files[1]}\tleft\n"
     mmdit("classify", trained, data=shapes, trials=4)
     assert "Accuracy: 1.000 (40 of 40" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("trials", [5, 16])
+def test_dropping_classes_early_keeps_the_right_one(trials, digits):
+    pipe, rows = MMDiTPipeline.from_pretrained(ROOT / "pretrained" / "mnist"), np.arange(0, 5000, 499)
+    found = best_classes(pipe, to_unit(digits.images[rows]), trials, batch_size=7)
+    assert len(set(digits.conditions[rows])) > 5 and (found.numpy() == digits.conditions[rows]).mean() > 0.8

@@ -155,8 +155,8 @@ def test_damaged_weights_are_an_error(part, damage, t5, tmp_path):
 @pytest.mark.parametrize("file", ["model_index.json", "transformer/config.json"])
 def test_a_newer_format_is_an_error(file, tmp_path):
     tiny_pipeline().save_pretrained(tmp_path)
-    (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match="format 2"):
+    (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | {"format_version": 99}))
+    with pytest.raises(ValueError, match="format 99"):
         MMDiTPipeline.from_pretrained(tmp_path)
 
 

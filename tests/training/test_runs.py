@@ -128,13 +128,13 @@ def test_a_time_budget_ends_the_run_anneals_the_rate_and_can_be_extended(shapes,
     monkeypatch.setattr(loop, "time", clock)
     monkeypatch.setattr(Denoising, "loss", lambda *args: setattr(clock, "now", clock.now + 1) or loss(*args))
     train(tmp_path, shapes, None, max_train_minutes=1, report_to="tensorboard")
-    assert 43 <= clock.now <= 45
+    assert 45 <= clock.now <= 47
     rates = [event.value for event in EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("learning_rate")]
     assert rates[-1] < max(rates) / 8
     train(tmp_path, shapes, None, max_train_minutes=1)
     assert "already finished" in capsys.readouterr().out
     train(tmp_path, shapes, None, max_train_minutes=2)
-    assert 93 <= clock.now <= 95
+    assert 95 <= clock.now <= 97
 
 
 def test_previews_validation_and_checkpoints_do_not_change_the_weights(shapes, tmp_path):
@@ -230,7 +230,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(file, shapes, tmp_pat
 
 def test_without_a_whole_checkpoint_or_with_a_newer_one_nothing_is_overwritten(shapes, tmp_path):
     path = train(tmp_path, shapes) / "checkpoint-6" / "state.json"
-    for content, message in [('{"format_version": 2}', "newer"), ("{", "no whole checkpoint")]:
+    for content, message in [('{"format_version": 99}', "newer"), ("{", "no whole checkpoint")]:
         path.write_text(content)
         before = snapshot(tmp_path)
         with pytest.raises(SystemExit, match=message):

@@ -1,0 +1,146 @@
+"""Images per second, in training and in sampling, beside the peers and the machine's ceiling."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from accelerate import Accelerator
+from diffusers import EMAModel, FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
+from harness import progress_of, report, train
+from peers import Stock
+from quality import run_peer
+from scoring import DEVICE, PRECISION, Scorer
+from torch.utils.flop_counter import FlopCounterMode
+
+from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel, hardware
+from mmdit_diffusers.hub.convert import TUTORIAL_CONFIG
+from mmdit_diffusers.objectives.denoising import Denoising
+from mmdit_diffusers.training.optimizer import Optimizer
+from mmdit_diffusers.training.step import Step
+
+ARTICLE_SHAPE = [256, 8, 4, 64, 8]
+
+
+def seconds_each(action: Callable[[], object]) -> float:
+    def timed() -> float:
+        start = time.perf_counter()
+        action()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return statistics.median([timed() for _ in range(10 if DEVICE.type == "cuda" else 4)][-3:])
+
+
+def matrix_ceiling() -> float:
+    side = 8192 if DEVICE.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=DEVICE).to(hardware.DTYPES[PRECISION])
+    return 2 * side**3 / seconds_each(lambda: matrix @ matrix)
+
+
+def throughput(args: argparse.Namespace, scorer: Scorer) -> None:
+    """At the article's shape. Rates leave out start-up, saving and compiling, which the quality part counts."""
+    batch, minutes = 256 if DEVICE.type == "cuda" else 64, args.throughput_minutes
+    folder = args.output_dir / "ours-throughput"
+    usage = train(
+        folder,
+        train_data_dir=args.data,
+        preset="tutorial",
+        max_train_minutes=minutes,
+        train_batch_size=batch,
+        previews=False,
+    )
+    progress = progress_of(folder)
+    rate = batch * progress["step"] / (progress["training_seconds"] - progress["saving_seconds"])
+    rows = [{"who": "ours", "images/s": rate, "peak MB": max(usage.memory)}]
+    for name in args.peers:
+        result = run_peer(
+            args, scorer, name, "throughput", False, minutes=minutes, batch_size=batch, shape=ARTICLE_SHAPE
+        )
+        rows.append({"who": name} | {key: result[key] for key in ("images/s", "peak MB", "compile cache")})
+
+    model = MMDiTTransformer2DModel.from_pretrained(folder, subfolder="transformer")
+    with FlopCounterMode(display=False) as counter, torch.autocast("cpu"):
+        model(torch.randn(1, model.config.in_channels, *model.trained_size), 500).sample.sum().backward()
+    ceiling = matrix_ceiling()
+    for row in rows:
+        row["ours / this"] = rate / row["images/s"]
+        row[f"% of {ceiling / 1e9:,.0f} GFLOP/s"] = 100 * row["images/s"] * counter.get_total_flops() / ceiling
+    report(rows, args.output_dir, "throughput")
+
+
+def sampling(args: argparse.Namespace, scorer: Scorer) -> None:
+    """The article's shape, with random weights in the same dtype: our pipeline, and the stock class's bare loop."""
+    dtype, steps, rows = hardware.DTYPES[PRECISION], 4, []
+    model = MMDiTTransformer2DModel(28, 1, class_names=["0"], position_table_size=[7, 7], **TUTORIAL_CONFIG)
+    ours, stock = (
+        MMDiTPipeline(model.eval(), FlowMatchEulerDiscreteScheduler()).to(DEVICE, dtype),
+        Stock(28, 1, *ARTICLE_SHAPE).to(DEVICE, dtype),
+    )
+    ours.set_progress_bar_config(disable=True)
+
+    @torch.no_grad()
+    def stock_loop(batch: int) -> None:
+        scheduler, x = FlowMatchEulerDiscreteScheduler(), torch.randn(batch, 1, 28, 28, device=DEVICE, dtype=dtype)
+        scheduler.set_timesteps(steps, DEVICE)
+        for timestep in scheduler.timesteps:
+            labels = torch.zeros(batch, dtype=torch.long, device=DEVICE)
+            x = scheduler.step(stock(x, timestep.expand(batch) / 1000, labels), timestep, x).prev_sample
+
+    for batch in (1, 256):
+        call = {"class_labels": [0] * batch, "num_inference_steps": steps, "output_type": "pt"}
+        mine, theirs = seconds_each(lambda: ours(**call)), seconds_each(lambda: stock_loop(batch))  # noqa: B023
+        rows.append(
+            {"batch": batch, "ours, images/s": batch / mine, "stock, images/s": batch / theirs, "ratio": theirs / mine}
+        )
+    report(rows, args.output_dir, "sampling")
+
+
+def large(args: argparse.Namespace, scorer: Scorer) -> None:
+    """The whole step of a large model, optimizer and EMA included, on 256 image and 77 text tokens of random data."""
+    width, depth, batch = args.large_shape
+    accelerator, rows = Accelerator(mixed_precision=PRECISION), []
+    data, text = torch.randn(batch, 16, 32, 32, device=DEVICE), torch.randn(batch, 77, 768, device=DEVICE)
+    inputs = {"data": data, "noise": torch.randn_like(data), "timestep": 1000 * torch.rand(batch, device=DEVICE)}
+
+    def ours() -> Callable[[], object]:
+        model = MMDiTTransformer2DModel(32, 16, 2, depth, width // 64, text_dim=768, qk_norm=True).to(DEVICE)
+        optimizer = Optimizer(model, muon=True, muon_dtype=torch.bfloat16 if PRECISION == "bf16" else torch.float32)
+        if DEVICE.type == "cuda":
+            model.compile_repeated_blocks()
+        step = Step(accelerator, model, Denoising(model.noise_levels, flow=True), optimizer)
+        return lambda: step(inputs | {"encoder_hidden_states": text})
+
+    def stock() -> Callable[[], object]:
+        model = SD3Transformer2DModel(
+            32, 2, 16, depth, 64, width // 64, 768, width, 768, 16, 16, qk_norm="rms_norm"
+        ).to(DEVICE)
+        optimizer, average = (
+            torch.optim.AdamW(model.parameters(), 1e-4, fused=True),
+            EMAModel(model.parameters(), foreach=True),
+        )
+
+        def step() -> None:
+            with accelerator.autocast():
+                prediction = model(data, text, text.mean(1), inputs["timestep"]).sample
+            torch.nn.functional.mse_loss(prediction.float(), inputs["noise"]).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            average.step(model.parameters())
+
+        return step
+
+    flops, ceiling = 6 * batch * depth * 333 * (12 * width**2 + 2 * 333 * width), matrix_ceiling()
+    for build in (ours, stock):
+        accelerator.free_memory()
+        if DEVICE.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        seconds = seconds_each(build())
+        rows.append({"who": build.__name__, "images/s": batch / seconds, "TFLOP/s": flops / seconds / 1e12})
+        rows[-1]["% of measured ceiling"] = 100 * flops / seconds / ceiling
+        if DEVICE.type == "cuda":
+            rows[-1]["peak GPU MB"] = torch.cuda.max_memory_allocated() / 1e6
+    report(rows, args.output_dir, "large")
