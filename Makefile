@@ -20,9 +20,11 @@ lint: .venv/installed
 test: lint
 	$(BIN)/pytest -q --numprocesses 2
 
-# On a machine with a GPU, in the Python that is already there. ARTICLE is the path of the article's script, if at hand.
+# On a machine with a GPU, in the Python that is already there. ARTICLE is the path of the article's script, if at hand,
+# and DATA that of MNIST, in place of the bundled digits.
 gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 gpu:
 	$(PYTHON) -m pytest -q tests/test_cuda.py
-	$(PYTHON) benchmarks/speed.py --parts throughput sampling large --output_dir runs/gpu-$$(date +%s) \
+	$(PYTHON) benchmarks/speed.py --output_dir runs/gpu-$$(date +%s) --features pixels $(if $(DATA),--data $(DATA)) \
+		--parts throughput sampling large $(if $(ARTICLE),article_quality) \
 		--peers stock "stock, compiled" $(if $(ARTICLE),article --article $(ARTICLE))

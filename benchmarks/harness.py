@@ -58,9 +58,9 @@ def train(output: Path, *extra: object, **flags: Any) -> Usage:
     return launch(ROOT / "train_accelerate.py", output, *extra, **flags)
 
 
-def progress_of(output: Path) -> dict[str, Any]:
-    newest = max(output.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
-    state = json.loads((newest / "state.json").read_text())
+def progress_of(output: Path, checkpoint: int = -1) -> dict[str, Any]:
+    folders = sorted(output.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
+    state = json.loads((folders[checkpoint] / "state.json").read_text())
     return state["progress"] | {"batch_size": state["run"]["plan"]["batch_size"]}
 
 
@@ -81,13 +81,9 @@ def report(rows: list[dict[str, Any]], folder: Path, name: str) -> None:
     columns = list(dict.fromkeys(key for row in rows for key in row))
 
     def cell(value: Any) -> str:
-        return (
-            f"{value:,.0f}"
-            if isinstance(value, float) and value >= 1000
-            else f"{value:.3g}"
-            if isinstance(value, float)
-            else str(value)
-        )
+        if not isinstance(value, float):
+            return str(value)
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
     lines = [columns, ["---"] * len(columns), *([cell(row.get(key, "")) for key in columns] for row in rows)]
     table = "\n".join(f"| {' | '.join(line)} |" for line in lines)

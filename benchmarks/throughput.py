@@ -41,24 +41,19 @@ def matrix_ceiling() -> float:
 
 
 def throughput(args: argparse.Namespace, scorer: Scorer) -> None:
-    """At the article's shape. Rates leave out start-up, saving and compiling, which the quality part counts."""
-    batch, minutes = 256 if DEVICE.type == "cuda" else 64, args.throughput_minutes
-    folder = args.output_dir / "ours-throughput"
-    usage = train(
-        folder,
-        train_data_dir=args.data,
-        preset="tutorial",
-        max_train_minutes=minutes,
-        train_batch_size=batch,
-        previews=False,
+    """At the article's shape, over the second half of a run. The quality part counts start-up and compiling."""
+    on_gpu, folder = DEVICE.type == "cuda", args.output_dir / "ours-throughput"
+    batch, half = (256, 400) if on_gpu else (64, 25)
+    flags = {"preset": "tutorial", "train_batch_size": batch, "previews": False, "compile": on_gpu}
+    usage = train(folder, train_data_dir=args.data, max_train_steps=2 * half, checkpointing_steps=half, **flags)
+    middle, end = (
+        each["training_seconds"] - each["saving_seconds"] for each in (progress_of(folder, 0), progress_of(folder))
     )
-    progress = progress_of(folder)
-    rate = batch * progress["step"] / (progress["training_seconds"] - progress["saving_seconds"])
+    rate = batch * half / (end - middle)
     rows = [{"who": "ours", "images/s": rate, "peak MB": max(usage.memory)}]
+    flags = {"epochs": 2 * half * batch / len(scorer.data), "batch_size": batch, "shape": ARTICLE_SHAPE}
     for name in args.peers:
-        result = run_peer(
-            args, scorer, name, "throughput", False, minutes=minutes, batch_size=batch, shape=ARTICLE_SHAPE
-        )
+        result = run_peer(args, scorer, name, "throughput", False, **flags)
         rows.append({"who": name} | {key: result[key] for key in ("images/s", "peak MB", "compile cache")})
 
     model = MMDiTTransformer2DModel.from_pretrained(folder, subfolder="transformer")

@@ -39,3 +39,12 @@ def test_a_format_1_run_resumes(expected, tmp_path):
     state = final_state(run)
     assert state["taken"] == 6 and not any(run.glob("set-aside*"))
     torch.testing.assert_close(state["weights/label_embedding.weight"], expected["resumed_labels"], atol=1e-4, rtol=0)
+
+
+def test_a_format_2_checkpoint_draws_and_resumes(tmp_path):
+    expected, run = load_file(STORED / "expected-2.safetensors"), shutil.copytree(STORED / "run-2", tmp_path / "run")
+    pipe = MMDiTPipeline.from_pretrained(run / "checkpoint-305")
+    torch.testing.assert_close(draw(pipe, latents=expected["noise"]), expected["drawn"], atol=1e-4, rtol=0)
+    state = final_state(train(run, STORED / "data.npz", 308))
+    assert state["taken"] == 308 and not any(run.glob("set-aside*"))
+    torch.testing.assert_close(state["weights/head.out.weight"], expected["resumed_head"], atol=1e-4, rtol=0)

@@ -51,7 +51,7 @@ def test_whitening_learns_the_faint_directions_of_correlated_inputs():
         for step in range(800):
             x = torch.randn(16, 64) * scales
             (model(x) - x @ truth + torch.randn(16, 4)).square().mean().backward()
-            optimizer.rate.fill_(0.1 * (1 - step / 800))
+            optimizer.rate.fill_(0.04 * (1 - step / 800))
             optimizer.refresh(step), optimizer.step()
         return (model.weight.T - truth)[16:].square().mean()
 
