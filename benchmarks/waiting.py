@@ -37,7 +37,7 @@ def waiting(args: argparse.Namespace, scorer: Scorer) -> None:
 
     def train(what: str, steps: int, **flags: object) -> None:
         output = folder / f"run-{len(rows)}"
-        timed(what, "train", output_dir=output, max_train_steps=steps, preset="micro", previews=False, **flags)
+        timed(what, "train", output_dir=output, max_train_steps=steps, previews=False, **flags)
 
     timed("--help", "--help")
     train("train, one step, --data", 1, train_data_dir=args.data)
@@ -45,7 +45,13 @@ def waiting(args: argparse.Namespace, scorer: Scorer) -> None:
     small, large = write_photos(folder / "small", 100, 64), write_photos(folder / "large", 5000, 256)
     train("train a VAE, one step, 100 JPEGs", 1, train_data_dir=small, objective="vae")
     for count, photos in [(100, small), (5000, large)]:
-        flags = {"train_data_dir": photos, "text_encoder": args.text_encoder, "vae": vae, "resolution": 64}
+        flags = {
+            "train_data_dir": photos,
+            "text_encoder": args.text_encoder,
+            "vae": vae,
+            "preset": "micro",
+            "resolution": 64,
+        }
         train(f"train with text and latents, one step, {count:,} JPEGs", 1, **flags)
     train("the same, cached", 1, **flags)
     train(f"the same, {TRAINING_STEPS} more steps", 1 + TRAINING_STEPS, **flags)

@@ -393,7 +393,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         x = x.reshape(batch, rows * cell, columns * cell, -1).permute(0, 3, 1, 2)  # (B, C, H, W)
         x = self.head(x, fine, cond) if self.head else x
         if self.config.pixel_gain:  # where the picture is flat, all that varies is noise; this says so in one number
-            x = torch.addcmul(*x.chunk(2, 1), noisy[:, : self.config.in_channels])
+            offset, gain = x.chunk(2, 1)
+            x = torch.addcmul(offset, gain, noisy[:, : self.config.in_channels])
         return x[..., down // 2 : down // 2 + height, across // 2 : across // 2 + width]
 
     def forward(
