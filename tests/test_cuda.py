@@ -36,7 +36,9 @@ def test_compiling_inside_a_graph_takes_the_same_steps(shapes, tmp_path):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_replayed_sampling_follows_new_labels_and_changed_weights(autocast):
-    pipe = tiny_pipeline(conv_channels=4, mlp_kernel_size=3, pixel_gain=True).to("cuda")
+    pipe = tiny_pipeline(conv_channels=4, mlp_kernel_size=3, data_std=0.5, gaussian_head=True, pixel_range=True).to(
+        "cuda"
+    )
 
     def agrees(label):
         images = []

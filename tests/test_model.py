@@ -14,8 +14,8 @@ VARIANTS = {
     "sd3.5": {"text_dim": 6, "pooled_dim": 5, "qk_norm": True, "dual_attention_layers": [0]},
     "tutorial": {"shared_attention": True, "position_table_size": [4, 4], "output_modulation": False},
     "detail": {"conv_channels": 4, "data_std": 0.5, "patch_size": 4},
-    "local": {"conv_channels": 4, "pixel_gain": True, "mlp_kernel_size": 3},
-    "upsampler": {"upsample_from": [4, 4], "data_std": 0.5, "conv_channels": 4, "pixel_gain": True},
+    "local": {"conv_channels": 4, "data_std": 0.5, "gaussian_head": True, "pixel_range": True, "mlp_kernel_size": 3},
+    "upsampler": {"upsample_from": [4, 4], "data_std": 0.5, "conv_channels": 4, "gaussian_head": True},
     "distilled": {"jump_embedding": True},
     "one block": {"num_layers": 1},
 }
@@ -94,11 +94,42 @@ def test_blocks_start_as_the_identity_and_the_output_at_zero():
     assert not model(**inputs(model.config)).sample.any()
 
 
-def test_a_grid_mlp_reaches_the_neighbours_in_the_picture_not_in_the_sequence():
+def test_an_mlp_reaches_the_neighbours_in_the_picture_not_in_the_sequence():
     stream, tokens = tiny_model(mlp_kernel_size=3).blocks[0].image, torch.randn(1, 3 * 5, 16, requires_grad=True)
     _, terms = stream.begin(tokens, torch.randn(1, 1, 16))
     stream.finish(tokens, torch.zeros_like(tokens), terms, rows=3)[0, 4].sum().backward()
     assert tokens.grad[0].any(1).nonzero().flatten().tolist() == [3, 4, 8, 9]
+
+
+def clean_image(model, noisy, timestep, **call):
+    """What the model's output says that the picture is."""
+    (signal, noise), output = model.noise_levels(timestep), model(noisy, timestep, **call).sample
+    return (noisy - noise * output) / (1 if model.config.prediction_type == "flow_prediction" else signal)
+
+
+@pytest.mark.parametrize("prediction_type", ["flow_prediction", "epsilon"])
+@pytest.mark.parametrize("upsampler", [False, True])
+def test_a_gaussian_head_gives_the_posterior_mean_of_its_gaussian(prediction_type, upsampler):
+    config = {"prediction_type": prediction_type, "upsample_from": [4, 4] if upsampler else None}
+    model = MMDiTTransformer2DModel(8, 1, 2, 1, conv_channels=4, data_std=0.5, gaussian_head=True, **config)
+    model.head.out.bias.data = torch.tensor([0.3, -1.0]).repeat_interleave(4)
+    noisy, timestep = torch.randn(3, 1, 8, 8, generator=seeded()), torch.tensor([10.0, 300.0, 700.0])
+    call = {"low_resolution": torch.full((3, 1, 4, 4), 0.2)} if upsampler else {}
+    (signal, noise), mean, precision = model.noise_levels(timestep), 0.5 if upsampler else 0.3, (torch.e / 0.5) ** 2
+    expected = (precision * mean + signal * noisy / noise**2) / (precision + (signal / noise) ** 2)
+    torch.testing.assert_close(clean_image(model, noisy, timestep, **call), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("prediction_type", ["flow_prediction", "epsilon"])
+def test_pixel_range_clips_the_clean_image_and_lets_the_gradient_through(prediction_type):
+    free, bounded = (tiny_model(prediction_type=prediction_type, pixel_range=on) for on in (False, True))
+    noisy, timestep = torch.randn(3, 3, 8, 8, generator=seeded()), torch.tensor([10.0, 300.0, 700.0])
+    wild, tame = clean_image(free, noisy, timestep), clean_image(bounded, noisy, timestep)
+    assert wild.max() > 1.5 and wild.min() < -1.5
+    torch.testing.assert_close(tame, wild.clamp(-1, 1), atol=1e-4, rtol=0)
+    (wild + tame).sum().backward()
+    torch.testing.assert_close(bounded.output.bias.grad, free.output.bias.grad)
+    assert bounded(noisy, 0).sample.isfinite().all()
 
 
 def test_the_exact_gelu_stands_in_for_tanhs_only_where_rounding_hides_it():
@@ -107,7 +138,7 @@ def test_the_exact_gelu_stands_in_for_tanhs_only_where_rounding_hides_it():
     torch.testing.assert_close(gelu(x.bfloat16()).float(), gelu(x.bfloat16().float()), atol=5e-4, rtol=2**-8)
 
 
-@pytest.mark.parametrize("config", [{"mlp_kernel_size": 2}, {"mlp_kernel_size": -1}, {"pixel_gain": True}])
+@pytest.mark.parametrize("config", [{"mlp_kernel_size": 2}, {"mlp_kernel_size": -1}, {"gaussian_head": True}])
 def test_an_impossible_config_names_its_key(config):
     with pytest.raises(ValueError, match=next(iter(config))):
         tiny_model(**config)

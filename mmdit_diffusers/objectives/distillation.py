@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.batches import Batch, Draws
+from ..modeling_mmdit import MMDiTTransformer2DModel
 
 TEACHER_STEPS = 16
 
 
 @dataclass
 class Distillation:
-    teacher: nn.Module
+    teacher: MMDiTTransformer2DModel
     guidance_scale: float
     null: Batch  # the conditioning of one unconditional sample
     shift: float
@@ -42,6 +43,7 @@ class Distillation:
             if self.null and self.guidance_scale != 1:
                 null = {key: value.expand(len(data), *value.shape[1:]) for key, value in self.null.items()}
                 velocity = self.teacher(noisy, 1000 * start, **null).sample.lerp(velocity, self.guidance_scale)
+                velocity = self.teacher.within_range(velocity, noisy, 1000 * start)  # as the student's is
             rest = model(noisy - step * velocity, 1000 * middle, jump=1000 * (middle - end), **condition).sample
         prediction = model(noisy, 1000 * start, jump=1000 * (start - end), **condition).sample
         return F.mse_loss(prediction, rest.lerp(velocity, step / jump))

@@ -79,7 +79,7 @@ class Optimizer(torch.optim.Optimizer):
         self.max_norm, self.betas, self.weight_decay, self.muon_dtype = max_norm, betas, weight_decay, muon_dtype
         trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
         layers = (layer for layer in model.modules() if muon and isinstance(layer, nn.Linear | nn.Conv2d))
-        matrices = {id(layer.weight) for layer in layers}
+        matrices = {id(layer.weight) for layer in layers if getattr(layer, "groups", 1) == 1}
 
         def matrix_shape(name: str) -> tuple[int, ...]:
             value = trainable[name]

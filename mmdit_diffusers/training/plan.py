@@ -22,7 +22,7 @@ class Size:
     width: int
     tokens: int  # about how many patches an image is cut into
     conv_channels: int
-    mlp_kernel: int = 1  # above 1, the MLPs are half as wide, and in a narrow model take about the same time
+    mlp_kernel: int = 1  # above 1, the MLPs see neighbouring patches and are a quarter narrower
 
     @property
     def parameters(self) -> float:
@@ -169,9 +169,10 @@ def choose_plan(parts: Parts, team: Team) -> Plan:
         "num_attention_heads": size.width // head_width,
         "attention_head_dim": head_width,
         "conv_channels": size.conv_channels,
-        "pixel_gain": True,
+        "gaussian_head": True,
+        "pixel_range": vae is None,
         "mlp_kernel_size": size.mlp_kernel,
-        "mlp_ratio": 2.0 if size.mlp_kernel > 1 else 4.0,
+        "mlp_ratio": 3.0 if size.mlp_kernel > 1 else 4.0,
         "qk_norm": size.layers > 4,  # deep models need it to stay stable
         "data_std": 1.0 if vae else 0.25 if flags.upsample_from else 0.5,
     }

@@ -95,7 +95,9 @@ def test_the_averages_length_follows_the_runs(steps):
 
 def make_step(device="cpu", **config):
     AcceleratorState._reset_state(reset_partial_state=True)
-    model = tiny_model(conv_channels=4, data_std=0.5, mlp_kernel_size=3, pixel_gain=True, **config).to(device)
+    model = tiny_model(
+        conv_channels=4, data_std=0.5, mlp_kernel_size=3, gaussian_head=True, pixel_range=True, **config
+    ).to(device)
     objective = Denoising(model.noise_levels, model.config.prediction_type != "epsilon")
     step = Step(Accelerator(cpu=True), model, objective, Optimizer(model, muon=True, whiten=True))
     step.optimizer.rate.fill_(0.01)
