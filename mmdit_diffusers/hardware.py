@@ -1,9 +1,12 @@
 """What this machine is good at."""
 
 import ctypes
+import math
 import os
 import platform
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import psutil
 import torch
@@ -53,6 +56,12 @@ def nominal_flops(device: torch.device, precision: str) -> float:
     if device.type == "cpu":
         return torch.get_num_threads() ** 0.8 * (7e10 if precision == "bf16" else 3.5e10)
     return 1e12
+
+
+def efficient_batch(model: Any, size: Sequence[int], device: torch.device) -> int:
+    """Images for one model call. A CPU is fastest while the activations fit its cache; a GPU wants far more at once."""
+    values = math.prod(size) / model.config.patch_size**2 * model.output.in_features
+    return int(min(256, max(1, (2**18 if device.type == "cpu" else 2**23) / values)))
 
 
 def keep_freed_memory() -> None:

@@ -172,6 +172,18 @@ def test_one_image_of_a_batch_can_be_remade_alone(scheduler):
     )
 
 
+def test_a_large_batch_runs_in_slices_and_gives_the_same_images(monkeypatch):
+    pipe, sizes, network = tiny_pipeline(), [], MMDiTTransformer2DModel.network
+    monkeypatch.setattr(
+        MMDiTTransformer2DModel, "network", lambda model, x, *rest: sizes.append(len(x)) or network(model, x, *rest)
+    )
+    call = {"num_images_per_prompt": 101, "guidance_scale": 2, "num_inference_steps": 1}
+    sliced = draw(pipe, **call)
+    pipe.transformer.register_forward_hook(lambda *_: None)  # someone's hook expects whole batches
+    torch.testing.assert_close(draw(pipe, **call), sliced)
+    assert sizes == [202, 202, 202, 606]
+
+
 def test_a_callback_sees_each_step_and_can_change_or_stop_it():
     pipe, seen = tiny_pipeline(), []
 

@@ -19,10 +19,17 @@ def expected():
 
 
 @pytest.mark.parametrize("kind", [MMDiTPipeline, DiffusionPipeline])
+def test_a_format_1_pipeline(kind, expected):
+    pipe = kind.from_pretrained(str(STORED / "mnist"), trust_remote_code=True)
+    torch.testing.assert_close(draw(pipe, latents=expected["noise"]), expected["digits"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [MMDiTPipeline, DiffusionPipeline])
 def test_the_shipped_pipeline(kind, expected):
     folder = ROOT / "pretrained" / "mnist"
     pipe = kind.from_pretrained(str(folder), trust_remote_code=True)
-    torch.testing.assert_close(draw(pipe, latents=expected["noise"]), expected["digits"], atol=1e-3, rtol=0)
+    digits = load_file(STORED / "expected-2.safetensors")["digits"]
+    torch.testing.assert_close(draw(pipe, latents=expected["noise"]), digits, atol=1e-3, rtol=0)
     assert sum(path.stat().st_size for path in folder.rglob("*")) < 6e6
 
 

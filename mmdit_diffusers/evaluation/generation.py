@@ -1,6 +1,5 @@
 """Generating many images in batches."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +9,12 @@ from tqdm import tqdm
 
 from ..data.cache import Dataset
 from ..data.encoded import to_unit
+from ..hardware import efficient_batch
 from ..objectives.denoising import shrink
 
 
 def default_batch_size(pipe: Any) -> int:
-    """A CPU is fastest while the activations fit its cache; a GPU wants far more at once."""
-    model = pipe.transformer
-    values = math.prod(model.trained_size) / model.config.patch_size**2 * model.output.in_features
-    return int(min(256, max(1, (2**18 if pipe.device.type == "cpu" else 2**23) / values)))
+    return efficient_batch(pipe.transformer, pipe.transformer.trained_size, pipe.device)
 
 
 def generators(seed: int, places: Sequence[int] | np.ndarray) -> list[torch.Generator]:

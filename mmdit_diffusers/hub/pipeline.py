@@ -1,5 +1,6 @@
 """The installed pipeline: the shipped class, with safe loading, a model card and guarded pushes."""
 
+import math
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from .. import modeling_mmdit, pipeline_mmdit
 from ..errors import UserError, require
+from ..hardware import efficient_batch
 from ..replay import is_plain, replaying
 from . import card
 from .push import SHARED_FILES, Repo
@@ -47,7 +50,18 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
 
     def _model_call(self) -> Callable[..., Tensor]:
         call, model = super()._model_call(), self.transformer
-        return replaying(call, model) if self.cuda_graphs and model.device.type == "cuda" and is_plain(model) else call
+        if not is_plain(model):
+            return call
+        if model.device.type == "cuda":
+            return replaying(call, model) if self.cuda_graphs else call
+
+        def in_slices(**inputs: Tensor) -> Tensor:
+            latents = inputs["hidden_states"]
+            count = math.ceil(len(latents) / efficient_batch(model, latents.shape[2:], latents.device))
+            parts = zip(*(value.tensor_split(count) for value in inputs.values()), strict=True)
+            return torch.cat([call(**dict(zip(inputs, part, strict=True))) for part in parts])
+
+        return in_slices
 
     @classmethod
     def download(cls, pretrained_model_name: str, **kwargs: Any) -> str:

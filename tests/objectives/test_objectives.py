@@ -50,6 +50,13 @@ def test_a_jump_is_a_guided_teacher_step_and_then_the_students_own_jump():
     torch.testing.assert_close(objective.loss(student, batch), error.square().mean())
 
 
+def test_a_student_in_pixels_is_asked_for_nothing_beyond_their_range():
+    teacher, student = tiny_model(pixel_range=True), tiny_model(pixel_range=True, jump_embedding=True)
+    objective = Distillation(teacher, 1000.0, {"class_labels": torch.tensor([3])}, shift=1.0)
+    batch = drawn(objective) | {"start": torch.full((4,), 16.0), "end": torch.full((4,), 15.0)}
+    assert 0 < objective.loss(student, batch) <= 2**2  # from sigma 1, two velocities differ as their clean images do
+
+
 def test_the_divergence_is_that_of_diffusers():
     vae, images = tiny_vae(), torch.randn(2, 3, 8, 8)
     reconstruction, divergence = Reconstructor(vae)(images, torch.zeros(2, 4, 4, 4))

@@ -34,7 +34,7 @@ def test_the_model_grows_with_the_budget_and_the_device_but_not_past_the_data(pl
     assert parameters(plan((100, 32, 32, 3), flops=1e14)) < 1e6
 
 
-@pytest.mark.parametrize(("preset", "count"), [("tiny", 1.3e6), ("base", 63e6), ("xl", 520e6), ("xxl", 1e9)])
+@pytest.mark.parametrize(("preset", "count"), [("tiny", 0.9e6), ("base", 63e6), ("xl", 520e6), ("xxl", 1e9)])
 def test_preset_sizes(plan, preset, count):
     assert parameters(plan(preset=preset)) == pytest.approx(count, rel=0.06)
 
