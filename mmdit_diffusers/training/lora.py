@@ -13,10 +13,14 @@ from ..hub.card import ADAPTER
 from ..pipeline_mmdit import MMDiTLoraMixin
 
 
-def attach(model: Any, rank: int, alpha: int | None, known_classes: Sequence[str]) -> None:
+def attach(model: Any, rank: int, alpha: int | None, known_classes: Sequence[str], convolutions: bool) -> None:
     """Freeze the model; only the adapter and the rows of new classes will learn."""
     peft = require("peft", "lora")
-    targets = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    targets = [
+        name
+        for name, layer in model.named_modules()  # peft cannot merge an adapter into a depthwise convolution
+        if isinstance(layer, nn.Linear) or (convolutions and isinstance(layer, nn.Conv2d) and layer.groups == 1)
+    ]
     model.requires_grad_(False)
     model.add_adapter(peft.LoraConfig(r=rank, lora_alpha=alpha or rank, target_modules=targets))
     if new := len(model.config.class_names or []) - len(known_classes):

@@ -62,6 +62,7 @@ class Plan:
     num_inference_steps: int = 10
     guidance_scale: float = 1.0
     whiten: bool = False
+    adapt_convolutions: bool = False  # with --rank
 
     def summary(self) -> str:
         model, shape = self.model, ""
@@ -204,7 +205,7 @@ def tuning_plan(flags: TrainFlags, base: Any, batch: int, rate: float, grid: lis
         return Plan({}, batch, flags.learning_rate or rate / 4, shift=shift, multistep=False, num_inference_steps=2)
     plan = Plan({}, batch, flags.learning_rate or (rate if flags.rank else rate / 4), shift=shift)
     defaults = {name: base.config[name] for name in ("num_inference_steps", "guidance_scale")}
-    return replace(plan, logit_mean=LOGIT_MEAN + math.log(shift), **defaults)
+    return replace(plan, logit_mean=LOGIT_MEAN + math.log(shift), adapt_convolutions=True, **defaults)
 
 
 def small_size(height: int, grid: list[int]) -> list[int]:

@@ -55,7 +55,7 @@ def build_transformer(parts: Parts, plan: Plan) -> MMDiTTransformer2DModel:
             raise UserError(
                 "This model's learned positions cannot grow in an adapter; leave out --rank or --resolution."
             )
-        lora.attach(model, parts.flags.rank, parts.flags.lora_alpha, known)
+        lora.attach(model, parts.flags.rank, parts.flags.lora_alpha, known, plan.adapt_convolutions)
     return model
 
 
