@@ -29,9 +29,8 @@ def best_classes(pipe: Any, images: Tensor, trials: int, batch_size: int, seed: 
     shape = (model.config.in_channels, *model.trained_size)
     noises = torch.randn((trials + 1) // 2, *shape, generator=torch.Generator().manual_seed(seed)).to(device)
     noises = torch.stack([noises, -noises], 1).flatten(0, 1)  # in opposite pairs, whose luck cancels
-    rounds = sorted(
-        zip(timesteps.split(2), noises.split(2), strict=True), key=lambda each: abs(each[0].mean() - (low + high) / 2)
-    )
+    # The noisiest go first: alone they tell classes apart best, so they are the least likely to drop the right one.
+    rounds = list(zip(timesteps.split(2), noises.split(2), strict=True))[::-1]
     found = []
     for part in tqdm(images.split(batch_size), "Classifying", leave=False, delay=2):
         data = encode_images(pipe.vae, part.to(device) * 2 - 1)

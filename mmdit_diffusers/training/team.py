@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -31,6 +32,13 @@ def find_launcher() -> psutil.Process | None:
     return None
 
 
+def started_at(launcher: psutil.Process | None) -> float:
+    """When the command began. A shell that `exec`s it hands over its own age, so the CPU time so far sets a bound."""
+    processes = [launcher, psutil.Process()] if launcher else [psutil.Process()]
+    busy = sum(times.user + times.system for times in map(psutil.Process.cpu_times, processes))
+    return max(processes[0].create_time(), time.time() - 2 * busy)  # twice, for waiting on the disk
+
+
 def refuse_unsupported(from_launcher: Callable[[str], bool]) -> None:
     for variable, name in UNSUPPORTED.items():
         if os.environ.get(f"ACCELERATE_USE_{variable}", "").lower() in ("1", "true", "yes"):
@@ -46,7 +54,7 @@ def refuse_unsupported(from_launcher: Callable[[str], bool]) -> None:
 class Team:
     def __init__(self, flags: TrainFlags) -> None:
         self.launcher = find_launcher()
-        self.start_time = (self.launcher or psutil.Process()).create_time()
+        self.start_time = started_at(self.launcher)
         self.stop_signal = 0
         user_environment = self.launcher.environ() if self.launcher else os.environ
 

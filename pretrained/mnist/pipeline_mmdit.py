@@ -412,6 +412,9 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
                 break
         return latents
 
+    def _model_call(self) -> Callable[..., Tensor]:
+        return lambda hidden_states, **inputs: self.transformer(hidden_states, **inputs, return_dict=False)[0]
+
     def _predictor(
         self, wanted: Conditioning, unwanted: Conditioning, scale: float, interval: Sequence[float]
     ) -> Predictor:
@@ -420,7 +423,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         for conditioning in (wanted, both):  # the fastest attention kernels take no mask
             if "encoder_attention_mask" in conditioning and conditioning["encoder_attention_mask"].all():
                 del conditioning["encoder_attention_mask"]
-        timesteps = [*self.scheduler.timesteps.tolist(), 0.0]
+        timesteps, model = [*self.scheduler.timesteps.tolist(), 0.0], self._model_call()
 
         def predict(latents: Tensor, index: int) -> Tensor:
             guided = bool(unwanted) and interval[0] <= timesteps[index] / 1000 <= interval[1]
@@ -428,7 +431,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             times = {"timestep": self.scheduler.timesteps[index].float().expand(len(inputs))}
             if self.transformer.config.jump_embedding:
                 times["jump"] = times["timestep"] - timesteps[index + 1]
-            prediction = self.transformer(inputs, **times, **(both if guided else wanted), return_dict=False)[0]
+            prediction = model(hidden_states=inputs, **times, **(both if guided else wanted))
             return prediction[len(latents) :].lerp(prediction[: len(latents)], scale) if guided else prediction
 
         return predict

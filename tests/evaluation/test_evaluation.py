@@ -169,8 +169,8 @@ def test_classify(trained, shapes, capsys):
     assert "Accuracy: 1.000 (40 of 40" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("trials", [5, 16])
-def test_dropping_classes_early_keeps_the_right_one(trials, digits):
-    pipe, rows = MMDiTPipeline.from_pretrained(ROOT / "pretrained" / "mnist"), np.arange(0, 5000, 499)
-    found = best_classes(pipe, to_unit(digits.images[rows]), trials, batch_size=7)
-    assert len(set(digits.conditions[rows])) > 5 and (found.numpy() == digits.conditions[rows]).mean() > 0.8
+@pytest.mark.parametrize(("trials", "every", "least"), [(5, 499, 0.8), (16, 40, 0.96)])
+def test_dropping_classes_early_keeps_the_right_one(trials, every, least, digits):
+    pipe, rows = MMDiTPipeline.from_pretrained(ROOT / "pretrained" / "mnist"), np.arange(0, 5000, every)
+    found = best_classes(pipe, to_unit(digits.images[rows]), trials, batch_size=47)
+    assert len(set(digits.conditions[rows])) > 5 and (found.numpy() == digits.conditions[rows]).mean() > least

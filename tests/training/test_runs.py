@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -25,7 +27,7 @@ from mmdit_diffusers.data.load import load
 from mmdit_diffusers.flags import DataFlags
 from mmdit_diffusers.objectives.denoising import Denoising
 from mmdit_diffusers.pipeline_mmdit import encode_images, read_images
-from mmdit_diffusers.training import loop
+from mmdit_diffusers.training import loop, team
 
 
 def state(folder):
@@ -122,10 +124,11 @@ def test_a_time_budget_ends_the_run_anneals_the_rate_and_can_be_extended(shapes,
             return self.now
 
         def time(self):
-            return psutil.Process().create_time() + 10  # what starting took
+            return 10  # what starting took
 
     clock, loss = Clock(), Denoising.loss
     monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(team, "started_at", lambda _: 0)
     monkeypatch.setattr(Denoising, "loss", lambda *args: setattr(clock, "now", clock.now + 1) or loss(*args))
     train(tmp_path, shapes, None, max_train_minutes=1, report_to="tensorboard")
     assert 45 <= clock.now <= 47
@@ -135,6 +138,17 @@ def test_a_time_budget_ends_the_run_anneals_the_rate_and_can_be_extended(shapes,
     assert "already finished" in capsys.readouterr().out
     train(tmp_path, shapes, None, max_train_minutes=2)
     assert 95 <= clock.now <= 97
+
+
+def test_the_budget_counts_starting_but_not_a_shells_earlier_life(monkeypatch):
+    busy = "import time\nwhile time.process_time() < 0.2: pass\nprint(flush=True)\ninput()"
+    with subprocess.Popen([sys.executable, "-c", busy], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        launcher = psutil.Process(process.pid)
+        assert team.started_at(launcher) == launcher.create_time()
+        monkeypatch.setattr(launcher, "create_time", lambda: 0.0)  # a shell that began in 1970
+        assert team.started_at(launcher) > psutil.Process().create_time() - 86_400
+        process.communicate(b"\n")
 
 
 def test_previews_validation_and_checkpoints_do_not_change_the_weights(shapes, tmp_path):

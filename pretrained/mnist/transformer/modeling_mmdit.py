@@ -20,9 +20,10 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.modeling_utils import ModelMixin
 from torch import Tensor, nn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOST_PATCHES_A_SIDE = 256
 MOST_EXPLICIT_SCORES = 2**26
+LOG_STD_RANGE = (-4.0, 2.0)  # relative to `data_std`; for pixels, the least is about one grey level
 
 Terms = Sequence[Tensor]  # shift, scale and gate of each sublayer in turn, each (B, 1, D)
 
@@ -57,6 +58,25 @@ def zeroed(layer: nn.Linear | nn.Conv2d) -> nn.Module:
 class HeadNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+class GELU(nn.GELU):
+    def forward(self, x: Tensor) -> Tensor:
+        # A CPU computes the exact form three times faster than tanh's, and the two differ by less than bf16's rounding.
+        return F.gelu(x, approximate="none" if x.is_cpu and x.dtype == torch.bfloat16 else self.approximate)
+
+
+class Neighbours(nn.Conv2d):
+    """Mixes each channel with its values in the patches around, which attention takes long to learn to find."""
+
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__(width, width, kernel, padding=kernel // 2, groups=width, bias=False)
+        nn.init.normal_(self.weight, std=0.45 / kernel)
+        self.weight.data[..., kernel // 2, kernel // 2] += 1
+
+    def forward(self, grid: Tensor) -> Tensor:
+        """(B, rows, columns, D), which a convolution reads as channels last, without a copy."""
+        return super().forward(grid.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
 class MMDiTAttnProcessor:
@@ -97,23 +117,27 @@ class Projections(nn.Module):
 class Stream(nn.Module):
     """One modality's modulation, attention projections and MLP."""
 
-    def __init__(self, config: Any, terms: int, own_attention: bool) -> None:
+    def __init__(self, config: Any, terms: int, own_attention: bool, kernel: int = 1) -> None:
         super().__init__()
         width, writes = config.num_attention_heads * config.attention_head_dim, terms > 2
         self.terms, self.eps = terms, config.norm_eps
         self.modulation = zeroed(nn.Linear(width, terms * width))
         self.attention = Projections(config, writes) if own_attention else None
-        activation = nn.GELU(config.gelu_approximation)
-        self.mlp = perceptron(width, int(config.mlp_ratio * width), width, activation) if writes else None
+        self.neighbours = Neighbours(width, kernel) if kernel > 1 else None
+        hidden, activation = int(config.mlp_ratio * width), GELU(config.gelu_approximation)
+        self.mlp = perceptron(width, hidden, width, activation) if writes else None
 
     def begin(self, tokens: Tensor, cond: Tensor) -> tuple[Tensor, Terms]:
         terms = self.modulation(cond).chunk(self.terms, -1)
         return modulate(tokens, terms[0], terms[1], self.eps), terms
 
-    def finish(self, tokens: Tensor, attended: Tensor, terms: Terms) -> Tensor:
+    def finish(self, tokens: Tensor, attended: Tensor, terms: Terms, rows: int = 1) -> Tensor:
         assert self.mlp is not None
         tokens = torch.addcmul(tokens, terms[2], attended)
-        return torch.addcmul(tokens, terms[5], self.mlp(modulate(tokens, terms[3], terms[4], self.eps)))
+        normed = modulate(tokens, terms[3], terms[4], self.eps)
+        if self.neighbours:
+            normed = self.neighbours(normed.unflatten(1, (rows, -1))).flatten(1, 2)
+        return torch.addcmul(tokens, terms[5], self.mlp(normed))
 
 
 class Block(nn.Module, AttentionModuleMixin):
@@ -126,7 +150,7 @@ class Block(nn.Module, AttentionModuleMixin):
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
         second = index in config.dual_attention_layers
-        self.image = Stream(config, 9 if second else 6, own_attention=True)
+        self.image = Stream(config, 9 if second else 6, own_attention=True, kernel=config.mlp_kernel_size)
         # Nothing reads the text after the last block, so it has no weights for writing there.
         text_terms = 2 if index == config.num_layers - 1 else 6
         self.text = Stream(config, text_terms, not config.shared_attention) if config.dual_stream else None
@@ -134,7 +158,7 @@ class Block(nn.Module, AttentionModuleMixin):
         self.processor: Any = MMDiTAttnProcessor()
 
     def forward(
-        self, image: Tensor, text: Tensor | None, cond: Tensor, mask: Tensor | None
+        self, image: Tensor, text: Tensor | None, cond: Tensor, mask: Tensor | None, rows: int
     ) -> tuple[Tensor, Tensor | None]:
         image_attention: Any = self.image.attention
         normed, image_terms = self.image.begin(image, cond)
@@ -153,7 +177,7 @@ class Block(nn.Module, AttentionModuleMixin):
             parts = self.second_attention(modulate(image, image_terms[6], image_terms[7], self.image.eps))
             second = self.second_attention.out(self.processor(*parts, None).flatten(2))
             image = torch.addcmul(image, image_terms[8], second)
-        return self.image.finish(image, image_attention.out(attended.flatten(2)), image_terms), text
+        return self.image.finish(image, image_attention.out(attended.flatten(2)), image_terms, rows), text
 
 
 class DetailHead(nn.Module):
@@ -192,6 +216,9 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         dual_attention_layers: Blocks with a second, image-only attention (SD3.5).
         upsample_from: The (height, width) of the small image that an upsampler is given.
         jump_embedding: Whether the model takes `jump`, and predicts the mean velocity over it.
+        mlp_kernel_size: The side, odd, of the square of patches that the image stream's MLPs see.
+        gaussian_head: Whether the head gives each clean value's mean and spread, and the output follows from those.
+        pixel_range: Whether clean values lie in [-1, 1], so that no output may imply others.
     """
 
     _supports_gradient_checkpointing = True
@@ -228,6 +255,9 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         upsample_from: Sequence[int] | None = None,
         jump_embedding: bool = False,
         format_version: int = FORMAT_VERSION,
+        mlp_kernel_size: int = 1,
+        gaussian_head: bool = False,
+        pixel_range: bool = False,
     ) -> None:
         super().__init__()
         config, width = self.config, num_attention_heads * attention_head_dim
@@ -237,6 +267,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             (class_names and text_dim, "A model follows class_names or text_dim, not both."),
             (class_names and len(set(class_names)) < len(class_names), "class_names must differ from each other."),
             (width % 4, f"The width, heads times head width, must be a multiple of 4, not {width}."),
+            (mlp_kernel_size < 1 or mlp_kernel_size % 2 == 0, f"mlp_kernel_size must be odd, not {mlp_kernel_size}."),
+            (gaussian_head and not (conv_channels and data_std), "gaussian_head needs conv_channels and data_std."),
         ]:  # fmt: skip
             if wrong:
                 raise ValueError(message)
@@ -264,7 +296,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         self.final_modulation = zeroed(nn.Linear(width, 2 * width)) if output_modulation else None
         output = nn.Linear(width, self.cell**2 * (conv_channels or in_channels))
         self.output = output if conv_channels else zeroed(output)
-        self.head = DetailHead(width, conv_channels, in_channels, stride) if conv_channels else None
+        outputs = in_channels * (2 if gaussian_head else 1)
+        self.head = DetailHead(width, conv_channels, outputs, stride) if conv_channels else None
         self.gradient_checkpointing = False
 
     @property
@@ -285,6 +318,15 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             return 1 - timestep / 1000, timestep / 1000
         kept = (1 - torch.linspace(1e-4, 0.02, 1000, device=timestep.device)).cumprod(0)[timestep.round().long()]
         return kept.sqrt(), (1 - kept).sqrt()  # Ho et al. 2020, equation 4
+
+    def within_range(self, prediction: Tensor, noisy: Tensor, timestep: Tensor) -> Tensor:
+        """The nearest prediction whose clean image can exist. Blank paper and black sky then come out exactly flat."""
+        if not self.config.pixel_range:
+            return prediction
+        signal, noise = self.noise_levels(timestep)
+        reach, noise = 1 if self.config.prediction_type == "flow_prediction" else signal, noise.clamp(min=1e-4)
+        bounded = prediction.clamp((noisy - reach) / noise, (noisy + reach) / noise)
+        return bounded.detach() + (prediction - prediction.detach())  # a value past its bound can still learn to return
 
     def embed_positions(self, rows: int, columns: int, like: Tensor) -> Tensor:
         """(rows * columns, D). Computed on the spot, because a stored table would be rounded by `.to(dtype)`."""
@@ -347,9 +389,9 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             mask = F.pad(text_mask, (rows * columns, 0), value=True)[:, None, None]
         for block in self.blocks:
             if torch.is_grad_enabled() and self.gradient_checkpointing:
-                image, text = self._gradient_checkpointing_func(block, image, text, cond, mask)
+                image, text = self._gradient_checkpointing_func(block, image, text, cond, mask, rows)
             else:
-                image, text = block(image, text, cond, mask)
+                image, text = block(image, text, cond, mask, rows)
 
         if self.final_modulation:
             shift, scale = self.final_modulation(cond).chunk(2, -1)
@@ -382,19 +424,30 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         mask = None if encoder_attention_mask is None else encoder_attention_mask.bool()
         cond, text = self.embed_condition(cond, class_labels, encoder_hidden_states, mask, pooled_projections)
 
-        flow, (signal, noise), guess = config.prediction_type == "flow_prediction", self.noise_levels(timestep), None
+        flow, (signal, noise) = config.prediction_type == "flow_prediction", self.noise_levels(timestep)
+        noisy, guess, std = x, None, config.data_std
         if config.upsample_from:  # it models what the enlarged image lacks
             if low_resolution is None:
                 raise ValueError("An upsampler needs `low_resolution`.")
             guess = F.interpolate(low_resolution.float(), x.shape[2:], mode="bilinear")
             x = x - signal * guess
-        spread = torch.hypot(signal * config.data_std, noise) if config.data_std else None
-        x = x if spread is None else x / spread
-        output = self.network((x if guess is None else torch.cat([x, guess], 1)).to(dtype), cond, text, mask).float()
-        if spread is not None:  # the best linear estimate, plus the network's part scaled to what that leaves
-            direct = noise - signal * config.data_std**2 if flow else noise
-            output = torch.addcmul(direct / spread * x, (1 if flow else signal) * config.data_std / spread, output)
-        output = (output - guess if flow and guess is not None else output).to(hidden_states.dtype)
+        spread = torch.hypot(signal * std, noise) if std else None
+        scaled = x if spread is None else x / spread
+        inputs = scaled if guess is None else torch.cat([scaled, guess], 1)
+        output = self.network(inputs.to(dtype), cond, text, mask).float()
+
+        def best_estimate(centred: Tensor, variance: Tensor | float) -> Tensor:
+            """If the clean values were Gaussian around zero."""
+            return (noise - signal * variance if flow else noise) / (signal**2 * variance + noise**2) * centred
+
+        if config.gaussian_head:  # "flat here" is then one answer for all noise levels, not a copy of the noise
+            mean, log_std = output.chunk(2, 1)
+            output = best_estimate(x - signal * mean, std**2 * (2 * log_std.clamp(*LOG_STD_RANGE)).exp())
+            output = output - mean if flow else output
+        elif spread is not None:  # the network's part is scaled to what the estimate leaves
+            output = torch.addcmul(best_estimate(x, std**2), (1 if flow else signal) * std / spread, output)
+        output = output - guess if flow and guess is not None else output
+        output = self.within_range(output, noisy, timestep).to(hidden_states.dtype)
         return Transformer2DModelOutput(sample=output) if return_dict else (output,)
 
     def set_classes(self, rows: Mapping[str, Tensor], without: Collection[str] = ()) -> None:
