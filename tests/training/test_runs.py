@@ -94,6 +94,12 @@ def test_a_distilled_model_samples_in_one_call(shapes, trained, tmp_path):
         pipe(guidance_scale=2)
 
 
+def test_a_distilled_text_model_follows_its_prompts_in_one_call(captioned, t5, tmp_path):
+    teacher = train(tmp_path / "teacher", captioned, 150, text_encoder=t5, train_batch_size=16)
+    pipe = MMDiTPipeline.from_pretrained(train(tmp_path / "student", captioned, 40, distill_from=teacher))
+    assert_sides(*draw(pipe, ["bright left", "bright right side"], num_inference_steps=1).chunk(2))
+
+
 @pytest.mark.parametrize("preset", ["tutorial", "dit"])
 def test_the_articles_presets(preset, shapes, tmp_path):
     pipe = MMDiTPipeline.from_pretrained(train(tmp_path, shapes, 1, preset=preset))
