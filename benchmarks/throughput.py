@@ -4,6 +4,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from accelerate import Accelerator
@@ -23,21 +24,28 @@ from mmdit_diffusers.training.step import Step
 ARTICLE_SHAPE = [256, 8, 4, 64, 8]
 
 
-def seconds_each(action: Callable[[], object]) -> float:
-    def timed() -> float:
+def seconds_each(*actions: Callable[[], object]) -> list[float]:
+    """Each action's median time once warm. They take turns, so that a slow spell of the machine falls on all."""
+
+    def timed(action: Callable[[], object]) -> float:
         start = time.perf_counter()
         action()
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    return statistics.median([timed() for _ in range(10 if DEVICE.type == "cuda" else 4)][-3:])
+    for action in actions * (5 if DEVICE.type == "cuda" else 1):
+        timed(action)
+    rounds, until = [], time.perf_counter() + 10
+    while len(rounds) < 3 or time.perf_counter() < until:
+        rounds.append([timed(action) for action in actions])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def matrix_ceiling() -> float:
     side = 8192 if DEVICE.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=DEVICE).to(hardware.DTYPES[PRECISION])
-    return 2 * side**3 / seconds_each(lambda: matrix @ matrix)
+    return 2 * side**3 / seconds_each(lambda: matrix @ matrix)[0]
 
 
 def throughput(args: argparse.Namespace, scorer: Scorer) -> None:
@@ -86,7 +94,7 @@ def sampling(args: argparse.Namespace, scorer: Scorer) -> None:
 
     for batch in (1, 256):
         call = {"class_labels": [0] * batch, "num_inference_steps": steps, "output_type": "pt"}
-        mine, theirs = seconds_each(lambda: ours(**call)), seconds_each(lambda: stock_loop(batch))  # noqa: B023
+        mine, theirs = seconds_each(partial(ours, **call), partial(stock_loop, batch))
         rows.append(
             {"batch": batch, "ours, images/s": batch / mine, "stock, images/s": batch / theirs, "ratio": theirs / mine}
         )
@@ -133,7 +141,7 @@ def large(args: argparse.Namespace, scorer: Scorer) -> None:
         accelerator.free_memory()
         if DEVICE.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        seconds = seconds_each(build())
+        (seconds,) = seconds_each(build())
         rows.append({"who": build.__name__, "images/s": batch / seconds, "TFLOP/s": flops / seconds / 1e12})
         rows[-1]["% of measured ceiling"] = 100 * flops / seconds / ceiling
         if DEVICE.type == "cuda":
