@@ -11,9 +11,9 @@ from harness import import_file, progress_of, report, train
 from scoring import DEVICE
 
 from mmdit_diffusers import hardware
-from mmdit_diffusers.commands.loading import open_pipeline
+from mmdit_diffusers.cli.loading import open_pipeline
+from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.load import load
-from mmdit_diffusers.flags import DataFlags
 from mmdit_diffusers.pictures import grid
 from mmdit_diffusers.pipeline_mmdit import to_pil
 
@@ -29,7 +29,7 @@ def caption(scene: np.ndarray) -> str:
 
 
 def compose(data: Path | None, count: int, path: Path) -> None:
-    digits, rng = load(data, DataFlags()), np.random.default_rng(0)
+    digits, rng = load(data, DataConfig()), np.random.default_rng(0)
     pixels, pools = digits.images[..., 0], [np.flatnonzero(digits.conditions == digit) for digit in range(10)]
     scenes, images = rng.choice(SCENES[~HELD_OUT], count), np.zeros((count, 28, 56, 3), np.uint8)
     for image, scene in zip(images, scenes, strict=True):
@@ -55,7 +55,7 @@ def main() -> None:
     args, rest = parser.parse_known_args()
     args.output_dir.mkdir(parents=True, exist_ok=True)
     compose(args.data, 40_000, pairs := args.output_dir / "pairs.npz")
-    load(pairs, DataFlags())
+    load(pairs, DataConfig())
     folders = {"MMDiT": args.output_dir / "binding-mmdit", "DiT": args.output_dir / "binding-dit"}
 
     def fit(name: str) -> None:

@@ -28,13 +28,13 @@ def write_images(folder: Path, count: int, size: tuple[int, int], suffix: str) -
 def measure_ours(folder: Path, side: int) -> dict[str, float]:
     import torch
 
+    from mmdit_diffusers.config.data import DataConfig
     from mmdit_diffusers.data.batches import Batches, Samples
     from mmdit_diffusers.data.encoded import as_tensor
     from mmdit_diffusers.data.load import load
-    from mmdit_diffusers.flags import DataFlags
 
     flags, times = (
-        DataFlags(resolution=[side], cache_dir=folder.with_name(f"{folder.name}-cache")),
+        DataConfig(resolution=[side], cache_dir=folder.with_name(f"{folder.name}-cache")),
         [time.perf_counter()],
     )
     for _ in ("build", "reopen"):

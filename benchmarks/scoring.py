@@ -12,13 +12,13 @@ from harness import import_file
 from judge import Judge
 
 from mmdit_diffusers import hardware
-from mmdit_diffusers.commands.loading import open_pipeline
+from mmdit_diffusers.cli.loading import open_pipeline
+from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.encoded import to_unit
 from mmdit_diffusers.data.load import load
 from mmdit_diffusers.evaluation import distances
 from mmdit_diffusers.evaluation.features import Extractor, load_extractor
 from mmdit_diffusers.evaluation.generation import generate_like
-from mmdit_diffusers.flags import DataFlags
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISION = hardware.choose_precision(DEVICE)
@@ -37,7 +37,7 @@ class Scorer:
         parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmarks"))
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.data = load(args.data, DataFlags())
+        self.data = load(args.data, DataConfig())
         self.rows = np.random.default_rng(0).permutation(len(self.data))[: args.num_samples]
         self.labels = torch.from_numpy(self.data.conditions[self.rows])
         self.args = args

@@ -16,7 +16,7 @@ from scoring import DEVICE, PRECISION, Scorer
 from torch.utils.flop_counter import FlopCounterMode
 
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel, hardware
-from mmdit_diffusers.hub.convert import TUTORIAL_CONFIG
+from mmdit_diffusers.convert import TUTORIAL_CONFIG
 from mmdit_diffusers.objectives.denoising import Denoising
 from mmdit_diffusers.training.optimizer import Optimizer
 from mmdit_diffusers.training.step import Step

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .hub.pipeline import MMDiTPipeline
     from .modeling_mmdit import MMDiTTransformer2DModel
+    from .pipeline import MMDiTPipeline
 
 __all__ = ["MMDiTPipeline", "MMDiTTransformer2DModel"]
-_HOMES = {"MMDiTPipeline": ".hub.pipeline", "MMDiTTransformer2DModel": ".modeling_mmdit"}
+_HOMES = {"MMDiTPipeline": ".pipeline", "MMDiTTransformer2DModel": ".modeling_mmdit"}
 
 
 def __getattr__(name: str) -> Any:

@@ -164,7 +164,7 @@ def child(arguments, log, environment, prepare):
 def start(arguments, log, prepare=None, **environment):
     """A real process, forked from a server that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mmdit_diffusers.commands.train", "matplotlib.figure", "pytest"])
+    context.set_forkserver_preload(["mmdit_diffusers.cli.train", "matplotlib.figure", "pytest"])
     process = context.Process(target=child, args=(arguments, log, environment, prepare))
     process.start()
     return process

@@ -7,7 +7,7 @@ import pytest
 from helpers import mmdit, tiny_pipeline
 from PIL import Image
 
-from mmdit_diffusers.cli import COMMANDS, parse
+from mmdit_diffusers.cli.dispatch import COMMANDS, parse
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import torch
 from helpers import seeded, tiny_model
 
 from mmdit_diffusers import MMDiTTransformer2DModel
-from mmdit_diffusers.hub.convert import TUTORIAL_CONFIG
+from mmdit_diffusers.convert import TUTORIAL_CONFIG
 
 VARIANTS = {
     "classes": {},

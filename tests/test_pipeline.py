@@ -9,8 +9,8 @@ from helpers import draw, seeded, tiny_pipeline, tiny_vae, write_text_encoder
 from PIL import Image
 
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel
-from mmdit_diffusers.hub.pipeline import load_text_encoder
 from mmdit_diffusers.pipeline_mmdit import decode_latents, encode_images
+from mmdit_diffusers.pretrained import load_text_encoder
 
 STD = 0.25
 KINDS = ["flow_prediction", "epsilon"]

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..config.data import DataConfig
 from ..errors import UserError
-from ..flags import DataFlags
 from .records import MAX_CAPTION_CHARACTERS, Condition, Reader, Record, find_column, normal, plain
 
 TABLE_NAMES = {"metadata.csv", "metadata.tsv", "metadata.jsonl"}
@@ -77,7 +77,7 @@ def class_folders(images: Sequence[str]) -> dict[str, str]:
     return {name: name[skip:].split("/")[0] for name in images if "/" in name[skip:]}
 
 
-def table_records(root: Path, tables: Sequence[str], images: Sequence[str], flags: DataFlags) -> Iterator[Record]:
+def table_records(root: Path, tables: Sequence[str], images: Sequence[str], flags: DataConfig) -> Iterator[Record]:
     exact = {normal(name): name for name in images}
     caseless = defaultdict(list)
     for name in images:
@@ -137,7 +137,7 @@ def find_sidecars(files: Sequence[str], images: Sequence[str]) -> dict[str, str]
     return found
 
 
-def read_folder(root: Path, files: Sequence[str], images: Sequence[str], flags: DataFlags) -> Reader:
+def read_folder(root: Path, files: Sequence[str], images: Sequence[str], flags: DataConfig) -> Reader:
     if tables := [name for name in files if posixpath.basename(name).lower() in TABLE_NAMES]:
         layout, records = posixpath.basename(tables[0]).lower(), list(table_records(root, tables, images, flags))
         return Reader(layout, lambda: iter(records), len(records), seekable=True)

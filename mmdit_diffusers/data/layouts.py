@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..config.data import DataConfig
 from ..errors import UserError
-from ..flags import DataFlags
 from . import packed
 from .folders import TABLE_NAMES, read_folder
 from .images import IMAGE_SUFFIXES
@@ -83,7 +83,7 @@ def split_in_name(name: str) -> str | None:
     return next((SPLITS[word] for word in reversed(re.split(r"[/_. -]", name.lower())) if word in SPLITS), None)
 
 
-def read_loose(listing: Listing, images: Sequence[str], flags: DataFlags, held_out: bool) -> Reader | None:
+def read_loose(listing: Listing, images: Sequence[str], flags: DataConfig, held_out: bool) -> Reader | None:
     root, files = listing.root, listing.files
     shared = posixpath.commonpath([posixpath.dirname(name) for name in images])
     below = len(shared) + bool(shared)
@@ -117,7 +117,7 @@ def read_loose(listing: Listing, images: Sequence[str], flags: DataFlags, held_o
     return read_folder(root / prefix, files, list(filter(is_image, files)), flags)
 
 
-def recognise(listing: Listing, flags: DataFlags, held_out: bool) -> Reader | None:
+def recognise(listing: Listing, flags: DataConfig, held_out: bool) -> Reader | None:
     """The reader for the training split, or for the held-out one if the data has it."""
     root = listing.root
     found = {kind: [name for name in listing.files if re.search(end, name, re.I)] for kind, end in PACKED.items()}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from ..config.data import DataConfig
 from ..errors import UserError
-from ..flags import DataFlags
 from ..storage import atomically, digest_values, discard
 from . import cache, named
 from .cache import Dataset
@@ -23,7 +23,7 @@ SIZE_SAMPLE = 200
 ALWAYS_SKIPPABLE = 5
 
 
-def cache_root(flags: DataFlags) -> Path:
+def cache_root(flags: DataConfig) -> Path:
     return (flags.cache_dir or Path(os.environ.get("MMDIT_CACHE") or "~/.cache/mmdit_diffusers")).expanduser()
 
 
@@ -43,7 +43,7 @@ def choose_size(reader: Reader, limit: int, multiple: int) -> tuple[int, int]:
     return default_size(sizes or [(limit, limit)], limit, multiple)
 
 
-def locate(path: Path | None, flags: DataFlags, held_out: bool) -> tuple[str, str, Callable[[], Reader | None]]:
+def locate(path: Path | None, flags: DataConfig, held_out: bool) -> tuple[str, str, Callable[[], Reader | None]]:
     """Where the data is from, a stamp of its present state, and a way to read it."""
     if (name := flags.dataset_name) is None:
         listing = list_files(path or BUNDLED_DIGITS)
@@ -57,7 +57,7 @@ def locate(path: Path | None, flags: DataFlags, held_out: bool) -> tuple[str, st
 
 
 def load_split(
-    path: Path | None, flags: DataFlags, held_out: bool, limit: int = 64, multiple: int = 1
+    path: Path | None, flags: DataConfig, held_out: bool, limit: int = 64, multiple: int = 1
 ) -> Dataset | None:
     """Open the cache, building it first if the files or the preprocessing have changed.
 
@@ -98,7 +98,7 @@ def skip_report(data: Dataset, most: int | None = 20) -> str:
     return "\n".join(lines)
 
 
-def check_usable(data: Dataset, flags: DataFlags) -> None:
+def check_usable(data: Dataset, flags: DataConfig) -> None:
     skipped, total = len(data.skipped), len(data) + len(data.skipped)
     few = min(ALWAYS_SKIPPABLE, total // 3) if flags.max_skipped else 0
     if not len(data) or skipped > max(few, flags.max_skipped * total):
@@ -106,7 +106,7 @@ def check_usable(data: Dataset, flags: DataFlags) -> None:
         raise UserError(f"{skip_report(data)}\nThat is too many. {remedy}")
 
 
-def load(path: Path | None, flags: DataFlags, limit: int = 64, multiple: int = 1) -> Dataset:
+def load(path: Path | None, flags: DataConfig, limit: int = 64, multiple: int = 1) -> Dataset:
     """The training split, with few enough faults to use."""
     data = load_split(path, flags, False, limit, multiple)
     assert data is not None

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ..config.data import DataConfig
 from ..errors import UserError, require
-from ..flags import DataFlags
 from .layouts import SPLITS, pick_split
 from .packed import ArrowColumns, array_reader
 from .records import Reader
@@ -20,7 +20,7 @@ def unreachable(name: str, error: Exception) -> UserError:
     )
 
 
-def read_torchvision(name: str, flags: DataFlags, downloads: Path, held_out: bool) -> Reader:
+def read_torchvision(name: str, flags: DataConfig, downloads: Path, held_out: bool) -> Reader:
     import torchvision
 
     try:
@@ -32,7 +32,7 @@ def read_torchvision(name: str, flags: DataFlags, downloads: Path, held_out: boo
     return array_reader(name, {name: table}, flags, names)
 
 
-def read_hub(name: str, flags: DataFlags, held_out: bool) -> tuple[Reader | None, str]:
+def read_hub(name: str, flags: DataConfig, held_out: bool) -> tuple[Reader | None, str]:
     """Also returns the fingerprint of the revision that was read."""
     datasets = require("datasets", "data")
     try:

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from ..config.data import DataConfig
 from ..errors import UserError, require
-from ..flags import DataFlags
 from .folders import as_text
 from .images import IMAGE_SUFFIXES
 from .records import Condition, Reader, Record, find_column
@@ -41,7 +41,7 @@ def reading(path: Path) -> Iterator[None]:
 class ArrowColumns:
     """The image and condition columns of a Hugging Face table, found from its schema."""
 
-    def __init__(self, schema: Any, flags: DataFlags, where: str) -> None:
+    def __init__(self, schema: Any, flags: DataConfig, where: str) -> None:
         info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
         features = {name: kind for name, kind in info.get("features", {}).items() if isinstance(kind, dict)}
         typed = [name for name, kind in features.items() if kind.get("_type") == "Image"]
@@ -68,7 +68,7 @@ class ArrowColumns:
             yield self.condition.record(f"{name}#{index}", image, row)
 
 
-def read_parquet(root: Path, names: Sequence[str], flags: DataFlags) -> Reader:
+def read_parquet(root: Path, names: Sequence[str], flags: DataConfig) -> Reader:
     parquet = require("pyarrow.parquet", "data")
     shards, count = {}, 0
     for name in names:
@@ -115,7 +115,7 @@ def tar_fields(source: str, parts: dict[str, bytes]) -> dict[str, Any]:
     return {**(fields if isinstance(fields, dict) else {}), **texts}
 
 
-def read_tars(root: Path, names: Sequence[str], flags: DataFlags) -> Reader:
+def read_tars(root: Path, names: Sequence[str], flags: DataConfig) -> Reader:
     def samples() -> Iterator[tuple[str, bytes | None, dict[str, Any]]]:
         for name in names:
             for key, parts in tar_samples(root / name):
@@ -145,7 +145,7 @@ def read_tars(root: Path, names: Sequence[str], flags: DataFlags) -> Reader:
 
 
 def array_reader(
-    layout: str, tables: dict[str, dict[str, np.ndarray]], flags: DataFlags, class_names: Sequence[str] | None = None
+    layout: str, tables: dict[str, dict[str, np.ndarray]], flags: DataConfig, class_names: Sequence[str] | None = None
 ) -> Reader:
     """Each table has "image" as (N, H, W) or with channels, and columns of N values."""
     conditions = {}
@@ -185,7 +185,7 @@ def as_pictures(array: np.ndarray, where: str) -> np.ndarray:
     raise UserError(f"{where}: pixels run from {low} to {high}; save them as uint8.")
 
 
-def read_npz(root: Path, names: Sequence[str], flags: DataFlags, held_out: bool) -> Reader | None:
+def read_npz(root: Path, names: Sequence[str], flags: DataConfig, held_out: bool) -> Reader | None:
     tables = {}
     for name in names:
         with reading(root / name), np.load(root / name, allow_pickle=False) as file:
@@ -219,7 +219,7 @@ def read_idx_file(path: Path) -> np.ndarray:
         return read_sn3_pascalvincent_tensor(str(unpacked)).numpy()
 
 
-def read_idx(root: Path, names: Sequence[str], flags: DataFlags) -> Reader:
+def read_idx(root: Path, names: Sequence[str], flags: DataConfig) -> Reader:
     # torchvision leaves each file both packed and unpacked.
     files = {re.sub(r"[.-]idx(\d)", r"-idx\1", name.lower().removesuffix(".gz")): name for name in names}
     tables = {}

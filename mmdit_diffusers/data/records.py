@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..config.data import DataConfig
 from ..errors import UserError
-from ..flags import DataFlags
 
 MAX_CAPTION_CHARACTERS = 10_000
 CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
@@ -68,7 +68,7 @@ class Condition(NamedTuple):
     caption: str | None
 
     @classmethod
-    def among(cls, columns: Sequence[str], flags: DataFlags, where: str) -> "Condition":
+    def among(cls, columns: Sequence[str], flags: DataConfig, where: str) -> "Condition":
         if flags.unconditional:
             return cls(None, None)
         if not flags.label_column and (

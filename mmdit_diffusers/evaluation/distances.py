@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data.cache import Dataset, to_picture
 from ..data.encoded import as_tensor
 from ..errors import UserError, require
-from ..hub.pipeline import load_whole
+from ..pretrained import load_whole
 from .features import STANDARD
 
 RIDGE = 0.03

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from ..data.cache import Dataset
 from ..data.encoded import to_unit
 from ..errors import UserError, require
-from ..hub.pipeline import hub_id, load_whole
+from ..pretrained import hub_id, load_whole
 from ..storage import atomically, digest_values
 
 STANDARD = "inception"

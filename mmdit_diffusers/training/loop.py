@@ -4,9 +4,9 @@ import math
 import time
 from dataclasses import dataclass
 
+from ..config.training import TrainFlags
 from ..data.batches import Batches
 from ..errors import UserError
-from ..flags import TrainFlags
 from .budget import Budget, Progress
 from .monitor import Monitor
 from .plan import Plan

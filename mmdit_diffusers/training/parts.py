@@ -8,14 +8,15 @@ from typing import Any
 
 from huggingface_hub import ModelCard
 
+from ..config.training import TrainFlags
 from ..data.cache import Dataset
 from ..data.encoded import digest_model
 from ..data.load import load, load_split
 from ..errors import UserError
-from ..flags import TrainFlags
 from ..hub.card import CARD
-from ..hub.pipeline import MMDiTPipeline, hub_id, load_text_encoder, load_vae
+from ..pipeline import MMDiTPipeline
 from ..pipeline_mmdit import vae_factor
+from ..pretrained import hub_id, load_text_encoder, load_vae
 
 AUTOENCODER_MULTIPLE = 4  # how much smaller a side the latents of --objective vae are
 DEFAULT_TEXT_ENCODER = "google/flan-t5-base"

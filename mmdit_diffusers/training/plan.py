@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import hardware
+from ..config.training import TrainFlags
+from ..convert import TUTORIAL_CONFIG
 from ..data.cache import Dataset
 from ..errors import UserError
-from ..flags import TrainFlags
-from ..hub.convert import TUTORIAL_CONFIG
 from .parts import Parts
 from .team import Team
 

@@ -15,13 +15,14 @@ from ..data.batches import Batch, Samples
 from ..data.cache import Dataset
 from ..data.encoded import as_tensor, cached_latents, cached_text, to_unit
 from ..errors import UserError
-from ..hub.pipeline import MMDiTPipeline
+from ..hub.adapter import save_adapter
 from ..modeling_mmdit import MMDiTTransformer2DModel
 from ..objectives import Objective
 from ..objectives.autoencoding import Autoencoding, Reconstructor
 from ..objectives.denoising import Denoising, shrink
 from ..objectives.distillation import Distillation
 from ..pictures import grid
+from ..pipeline import MMDiTPipeline
 from ..pipeline_mmdit import VAE_SLICE_PIXELS, matched_scheduler, to_pil, vae_factor
 from . import lora
 from .parts import Parts
@@ -151,7 +152,7 @@ class PipelineProduct:
     def save(self, averaged: nn.Module, folder: Path, training: dict[str, Any]) -> None:
         self.pipe.register_to_config(training=training | ({"prompt": self.prompts[0]} if self.prompts else {}))
         if self.parts.flags.rank:
-            lora.save_adapter(averaged, folder, self.parts.base.class_names, training["base_model"])
+            save_adapter(averaged, folder, self.parts.base.class_names, training["base_model"])
             averaged = lora.merged(averaged)
         self.using(averaged).save_pretrained(folder)
 

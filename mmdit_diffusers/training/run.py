@@ -10,11 +10,12 @@ import torch
 from torch.utils.checkpoint import checkpoint as recompute
 
 from .. import hardware
+from ..config.training import TrainFlags
 from ..data.batches import Batches
 from ..data.load import refuse_inside, skip_report
 from ..errors import UserError
-from ..flags import TrainFlags
 from ..hub import card
+from ..hub.uploads import Uploads
 from .budget import Budget, Progress
 from .checkpoint import Checkpoint, RunFolder
 from .loop import Loop
@@ -23,7 +24,7 @@ from .optimizer import Optimizer
 from .parts import Parts
 from .plan import RECOMPUTE_PARAMETERS, Plan, choose_plan
 from .products import AutoencoderProduct, PipelineProduct, Product
-from .saving import Saver, Uploads
+from .saving import Saver
 from .step import GraphedStep, Step
 from .team import Team
 from .validation import Validation
@@ -126,7 +127,7 @@ def fit(
 def train(flags: TrainFlags, team: Team) -> int:
     """Returns 0 at the end of the budget, or the number of the signal that stopped it."""
     refuse_inside(flags.train_data_dir, flags.output_dir, "--output_dir")
-    folder, uploads = RunFolder(flags.output_dir, flags.checkpoints_total_limit), Uploads(flags)
+    folder, uploads = RunFolder(flags.output_dir, flags.checkpoints_total_limit), Uploads(flags, flags.output_dir)
     try:
         team.lead(folder.claim)
         team.lead(uploads.prepare)

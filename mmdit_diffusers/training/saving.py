@@ -1,6 +1,5 @@
 """What a checkpoint holds besides the training state, and sending it to the Hub."""
 
-import shlex
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,46 +8,16 @@ from typing import Any
 import torch
 
 from .. import hardware
-from ..errors import UserError
-from ..flags import TrainFlags
 from ..hub import card
-from ..hub.pipeline import hub_id
-from ..hub.push import BackgroundPusher, Repo
-from ..storage import PARTIAL, atomically
+from ..hub.uploads import Uploads
+from ..pretrained import hub_id
+from ..storage import atomically
 from .checkpoint import RunFolder
 from .monitor import Monitor
 from .parts import Parts
 from .plan import Plan
 from .products import Product
 from .step import Step
-
-
-class Uploads:
-    """Does nothing without --push_to_hub, or before `prepare`, which only the first process calls."""
-
-    def __init__(self, flags: TrainFlags) -> None:
-        self.flags = flags
-        self.pusher: BackgroundPusher | None = None
-
-    def prepare(self) -> None:
-        if self.flags.hub_model_id:
-            self.pusher = BackgroundPusher(Repo(self.flags.hub_model_id, self.flags.hub_public, self.flags.hub_token))
-            self.pusher.repo.prepare()
-
-    def offer(self, checkpoint: Path) -> None:
-        if self.pusher:
-            self.pusher.offer(checkpoint, self.flags.output_dir / f"{PARTIAL}push", f"Upload {checkpoint.name}")
-
-    def finish(self) -> None:
-        if not self.pusher:
-            return
-        folder, repo = self.flags.output_dir, self.pusher.repo
-        self.pusher.wait()
-        try:
-            print(f"Pushed: {repo.push(folder)}")
-        except UserError as error:
-            command = shlex.join(["mmdit", "push", str(folder), repo.id, *["--hub_public"] * repo.public])
-            raise UserError(f"{error}\nThe model is saved. To finish the push, run: {command}") from None
 
 
 @dataclass

@@ -16,8 +16,8 @@ from accelerate.utils import AutocastKwargs
 from torch import Tensor
 
 from .. import hardware
+from ..config.training import TrainFlags
 from ..errors import UserError, require
-from ..flags import TrainFlags
 
 T = TypeVar("T")
 UNSUPPORTED = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "sharding"}

@@ -10,8 +10,8 @@ import tarfile
 import numpy as np
 from PIL import Image
 
+from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.load import load
-from mmdit_diffusers.flags import DataFlags
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 6), np.uint8)
 LABELS = np.repeat(np.array([2, 9, 10], np.uint8), 4)
@@ -129,7 +129,7 @@ CAPTIONED = {
 
 
 def read(root, files=(), **flags):
-    return load(write(root, dict(files)), DataFlags(**flags))
+    return load(write(root, dict(files)), DataConfig(**flags))
 
 
 def values(data):

@@ -8,13 +8,13 @@ from helpers import tiny_pipeline, tiny_vae
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data import encoded
 from mmdit_diffusers.data.batches import Batches, Samples
 from mmdit_diffusers.data.cache import Dataset
 from mmdit_diffusers.data.load import load
-from mmdit_diffusers.flags import DataFlags
-from mmdit_diffusers.hub.pipeline import load_text_encoder
 from mmdit_diffusers.pipeline_mmdit import encode_images
+from mmdit_diffusers.pretrained import load_text_encoder
 
 CPU = torch.device("cpu")
 
@@ -70,7 +70,7 @@ def test_dropout_gives_the_null_label():
 
 
 def test_each_cached_latent_meets_its_own_caption(captioned, t5):
-    data, vae = load(captioned, DataFlags()), tiny_vae()
+    data, vae = load(captioned, DataConfig()), tiny_vae()
     pipe = tiny_pipeline(text=load_text_encoder(str(t5)), text_dim=16)
     pipe.register_to_config(max_sequence_length=4)
     text, starts, cut = encoded.cached_text(data, pipe)
@@ -102,7 +102,7 @@ def test_each_cached_latent_meets_its_own_caption(captioned, t5):
 
 def test_latents_resume_and_are_keyed_by_the_encoder(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(encoded, "VAE_SLICE_PIXELS", 640)
-    data, vae, calls = load(shapes, DataFlags(cache_dir=tmp_path)), tiny_vae(), []
+    data, vae, calls = load(shapes, DataConfig(cache_dir=tmp_path)), tiny_vae(), []
     vae.encoder.register_forward_hook(lambda *_: calls.append(1))
     expected = np.array(encoded.cached_latents(data, vae, False, "no"))
     [file] = data.folder.glob("latents-*.f16")

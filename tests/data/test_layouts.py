@@ -29,9 +29,9 @@ from layouts import (
     write,
 )
 
+from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.load import load_split
 from mmdit_diffusers.errors import UserError
-from mmdit_diffusers.flags import DataFlags
 
 
 @pytest.mark.parametrize("layout", LABELLED)
@@ -51,7 +51,7 @@ def test_every_layout_gives_the_same_samples_and_captions(layout, tmp_path):
 
 @pytest.mark.parametrize(("layout", "count"), [("splits", 1), ("keras npz", 2), ("class folders", 0), ("npz", 0)])
 def test_held_out_splits(layout, count, tmp_path):
-    assert len(load_split(write(tmp_path, LABELLED[layout]()), DataFlags(), held_out=True) or []) == count
+    assert len(load_split(write(tmp_path, LABELLED[layout]()), DataConfig(), held_out=True) or []) == count
 
 
 def test_a_flat_folder_is_unconditional_and_colour_is_found_anywhere(tmp_path):

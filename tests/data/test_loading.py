@@ -9,9 +9,9 @@ from helpers import mmdit
 from layouts import BY_CLASS, FLAT, LABELLED, LABELS, PIXELS, idx, read, values, write
 from PIL import Image
 
+from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.load import load
 from mmdit_diffusers.errors import UserError
-from mmdit_diffusers.flags import DataFlags
 
 
 def test_the_cache_is_reused_until_a_file_or_the_preprocessing_changes(tmp_path):
@@ -39,7 +39,7 @@ def test_the_cache_may_not_lie_in_the_data(tmp_path):
 
 
 def test_the_bundled_digits():
-    data = load(None, DataFlags())
+    data = load(None, DataConfig())
     assert data.shape == [5000, 28, 28, 1] and np.bincount(data.conditions).tolist() == [500] * 10
 
 
@@ -60,7 +60,7 @@ def test_a_torchvision_data_set_by_name(tmp_path, hub, monkeypatch):
     from torchvision.datasets import MNIST
 
     monkeypatch.setattr(MNIST, "mirrors", [f"{hub.url}/nothing/"])
-    flags = DataFlags(dataset_name="mnist", cache_dir=tmp_path)
+    flags = DataConfig(dataset_name="mnist", cache_dir=tmp_path)
     with pytest.raises(UserError, match=r"(?s)no network.*--train_data_dir"):
         load(None, flags)
     files = {"images-idx3-ubyte": idx(PIXELS), "labels-idx1-ubyte": idx(LABELS % 10)}
@@ -75,7 +75,7 @@ def test_a_torchvision_data_set_by_name(tmp_path, hub, monkeypatch):
 @pytest.mark.parametrize("layout", ["parquet", "splits"])
 def test_a_data_set_through_the_datasets_library(layout, tmp_path):
     files = {name.replace("Train", "train"): content for name, content in LABELLED[layout]().items() if content}
-    data = load(None, DataFlags(dataset_name=str(write(tmp_path, files))))
+    data = load(None, DataConfig(dataset_name=str(write(tmp_path, files))))
     assert sorted(zip(values(data), map(bytes, data.images), strict=True)) == sorted(
         zip(map(str, LABELS), map(bytes, PIXELS), strict=True)
     )
@@ -83,4 +83,4 @@ def test_a_data_set_through_the_datasets_library(layout, tmp_path):
 
 def test_a_hub_data_set_that_cannot_be_reached(hub):
     with pytest.raises(UserError, match=r"(?s)me/absent.*--train_data_dir"):
-        load(None, DataFlags(dataset_name="me/absent"))
+        load(None, DataConfig(dataset_name="me/absent"))

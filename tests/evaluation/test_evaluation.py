@@ -11,20 +11,20 @@ from scipy.ndimage import gaussian_filter
 from scipy.spatial.distance import cdist
 
 from mmdit_diffusers import MMDiTPipeline
+from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.encoded import to_unit
 from mmdit_diffusers.data.load import load
 from mmdit_diffusers.errors import UserError
 from mmdit_diffusers.evaluation import distances
 from mmdit_diffusers.evaluation.classification import best_classes
 from mmdit_diffusers.evaluation.features import load_extractor
-from mmdit_diffusers.flags import DataFlags
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
 def digits():
-    return load(None, DataFlags())
+    return load(None, DataConfig())
 
 
 def results(folder):
@@ -81,7 +81,7 @@ def test_class_accuracy_is_not_flattered_by_fitting():
 def test_a_model_that_copies_its_training_set_is_flagged(digits, tmp_path, monkeypatch):
     monkeypatch.setattr(distances, "CHUNK_VALUES", 784 * 70)
     np.savez(tmp_path / "half.npz", images=digits.images[::4])
-    training = load(tmp_path, DataFlags())
+    training = load(tmp_path, DataConfig())
     noisy = (
         (training.images[::10] + np.random.default_rng(0).normal(0, 5, (125, 28, 28, 1))).clip(0, 255).astype(np.uint8)
     )
@@ -124,7 +124,7 @@ def test_clip_score_and_dinov2_features_on_small_models(captioned, t5, tmp_path)
     mmdit("evaluate", run, data=captioned, features=tmp_path / "dino", feature_size=28, clip_model=clip, num_samples=16)
     assert {"CLIP score (clip)", "Frechet distance (dino-28)"} <= results(run)[0]["metrics"].keys()
 
-    scorer, pixels = distances.ClipScorer(str(clip), CPU), np.array(load(captioned, DataFlags()).images[:1])
+    scorer, pixels = distances.ClipScorer(str(clip), CPU), np.array(load(captioned, DataConfig()).images[:1])
     inputs = scorer.processor(text=["bright left"], images=list(pixels), return_tensors="pt")
     for _ in range(2):  # a random model's cosine may be negative, which scores 0
         cosine = (scorer.model(**inputs).logits_per_image / scorer.model.logit_scale.exp()).item()

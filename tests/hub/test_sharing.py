@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel
 from mmdit_diffusers.hub import push
-from mmdit_diffusers.hub.pipeline import load_text_encoder
+from mmdit_diffusers.pretrained import load_text_encoder
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 PIPELINE_FILES = {"model_index.json", "pipeline_mmdit.py", "README.md", "scheduler/scheduler_config.json", WEIGHTS}

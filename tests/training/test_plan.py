@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mmdit_diffusers import MMDiTTransformer2DModel, hardware
+from mmdit_diffusers.config.training import TrainFlags
 from mmdit_diffusers.data.cache import Dataset
-from mmdit_diffusers.flags import TrainFlags
 from mmdit_diffusers.training.parts import Parts
 from mmdit_diffusers.training.plan import choose_plan
 

@@ -22,9 +22,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from mmdit_diffusers import MMDiTPipeline
+from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.encoded import to_unit
 from mmdit_diffusers.data.load import load
-from mmdit_diffusers.flags import DataFlags
 from mmdit_diffusers.objectives.denoising import Denoising
 from mmdit_diffusers.pipeline_mmdit import encode_images, read_images
 from mmdit_diffusers.training import loop, team
@@ -66,7 +66,7 @@ def test_cut_captions_are_counted_once(captioned, t5, tmp_path, capsys):
 
 def test_an_own_vae_is_scaled_and_carries_a_latent_model(shapes, tmp_path):
     train(tmp_path / "vae", shapes, 60, objective="vae", previews=True)
-    images = to_unit(load(shapes, DataFlags()).images) * 2 - 1
+    images = to_unit(load(shapes, DataConfig()).images) * 2 - 1
     latents = encode_images(AutoencoderKL.from_pretrained(tmp_path / "vae"), images)
     assert (latents.mean().item(), latents.std().item()) == pytest.approx((0, 1), abs=1e-3)
     assert not (tmp_path / "vae" / "samples.png").exists()  # they would be training images

@@ -12,12 +12,13 @@ from typing import Any
 import yaml
 from simple_parsing import ArgumentParser
 
+from ..config.training import TrainFlags
+from ..errors import UserError
 from . import flags
-from .errors import UserError
 
-# Each name is also a module of `commands`, whose `run` takes these flags.
+# Each name is also a module of this package, whose `run` takes these flags.
 COMMANDS: dict[str, type] = {
-    "train": flags.TrainFlags,
+    "train": TrainFlags,
     "sample": flags.SampleFlags,
     "inspect": flags.InspectFlags,
     "evaluate": flags.EvaluateFlags,
@@ -35,7 +36,7 @@ def config_arguments(path: Path) -> list[str]:
         raise UserError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold lines of the form `flag: value`.")
-    known = {field.name for field in dataclasses.fields(flags.TrainFlags)} - {"config"}
+    known = {field.name for field in dataclasses.fields(TrainFlags)} - {"config"}
     words = []
     for key, value in settings.items():
         name = key.lstrip("-").replace("-", "_")
@@ -62,7 +63,7 @@ def parse(command: str, words: Sequence[str]) -> Any:
 
 def import_command(command: str) -> Any:
     """Importing torch and diffusers makes millions of lasting objects; collecting them costs seconds, at exit too."""
-    name = f"{__package__}.commands.{command}"
+    name = f"{__package__}.{command}"
     if name not in sys.modules:
         gc.disable()
         try:

@@ -9,9 +9,10 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
-from ..errors import UserError
-from ..modeling_mmdit import MMDiTTransformer2DModel, sinusoids
-from .pipeline import MMDiTPipeline, find_config, hub_id, load_vae, load_whole
+from .errors import UserError
+from .modeling_mmdit import MMDiTTransformer2DModel, sinusoids
+from .pipeline import MMDiTPipeline
+from .pretrained import find_config, hub_id, load_vae, load_whole
 
 State = dict[str, Tensor]
 

@@ -7,9 +7,9 @@ from tqdm import tqdm
 from ..data.cache import Dataset, to_picture
 from ..data.load import check_usable, load_split, refuse_inside, skip_report
 from ..errors import UserError
-from ..flags import InspectFlags
 from ..pictures import grid
 from ..storage import atomically
+from .flags import InspectFlags
 
 SHEET_SIDE = 10
 

@@ -3,8 +3,8 @@ import sys
 import torch
 from diffusers.utils import logging
 
+from ..config.training import TrainFlags
 from ..errors import UserError
-from ..flags import TrainFlags
 from ..training.run import train
 from ..training.team import Team
 

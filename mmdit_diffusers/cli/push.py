@@ -1,7 +1,8 @@
 from ..errors import UserError
-from ..flags import PushFlags
-from ..hub.pipeline import MMDiTPipeline, load_vae
 from ..hub.push import Repo
+from ..pipeline import MMDiTPipeline
+from ..pretrained import load_vae
+from .flags import PushFlags
 
 
 def run(flags: PushFlags) -> None:

@@ -14,11 +14,12 @@ from ..errors import UserError
 from ..evaluation import distances
 from ..evaluation.features import Extractor, load_extractor
 from ..evaluation.generation import generate_like
-from ..flags import EvaluateFlags
 from ..hub import card
-from ..hub.pipeline import MMDiTPipeline, hub_id
 from ..pictures import grid
+from ..pipeline import MMDiTPipeline
+from ..pretrained import hub_id
 from ..storage import read_json, write_json
+from .flags import EvaluateFlags
 from .loading import framed_for, known_classes, mixed_precision, open_pipeline
 
 NEAREST_SHEET = "nearest_training_images.png"  # shows training images, so it is never pushed

@@ -6,8 +6,8 @@ from ..data.images import Framing
 from ..data.load import check_usable, load, load_split, skip_report
 from ..evaluation.classification import best_classes
 from ..evaluation.generation import default_batch_size
-from ..flags import ClassifyFlags
 from ..pipeline_mmdit import read_images
+from .flags import ClassifyFlags
 from .loading import framed_for, known_classes, mixed_precision, open_pipeline
 
 

@@ -3,12 +3,12 @@ from typing import Any
 
 import torch
 
+from ..convert import convert_sd3, convert_tutorial_file
 from ..errors import UserError
-from ..flags import ConvertFlags
 from ..hub.card import SAMPLES
-from ..hub.convert import convert_sd3, convert_tutorial_file
 from ..pictures import grid
 from ..storage import atomically
+from .flags import ConvertFlags
 
 
 def run(flags: ConvertFlags) -> None:

@@ -8,12 +8,13 @@ import torch
 from diffusers.utils import logging
 
 from .. import hardware
+from ..config.data import DataConfig
 from ..data.cache import Dataset
 from ..errors import UserError
-from ..flags import DataFlags, PipelineFlags
-from ..hub.pipeline import MMDiTPipeline
+from ..pipeline import MMDiTPipeline
+from .flags import PipelineFlags
 
-Flags = TypeVar("Flags", bound=DataFlags)
+Flags = TypeVar("Flags", bound=DataConfig)
 
 
 def open_pipeline(source: str, device: str | torch.device | None) -> MMDiTPipeline:

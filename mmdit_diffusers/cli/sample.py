@@ -10,10 +10,10 @@ from tqdm import tqdm
 from ..data.images import Framing
 from ..errors import UserError
 from ..evaluation.generation import default_batch_size, generators
-from ..flags import SampleFlags
-from ..hub.pipeline import MMDiTPipeline
 from ..pictures import grid
+from ..pipeline import MMDiTPipeline
 from ..pipeline_mmdit import decode_latents, to_pil
+from .flags import SampleFlags
 from .loading import mixed_precision, open_pipeline
 
 GRID_IMAGES = 160  # about the most that a default grid holds

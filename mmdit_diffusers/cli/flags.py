@@ -1,0 +1,165 @@
+"""The flags of every command but `train`. simple-parsing reads each field's help from the comment above it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from simple_parsing import field as flag
+
+from ..config.checks import check_range
+from ..config.data import DataConfig
+from ..config.training import Precision
+from ..errors import UserError
+
+
+@dataclass(kw_only=True)
+class InspectFlags(DataConfig):
+    """Show how a data set will be read, without training."""
+
+    # The data. May be left out with --dataset_name.
+    path: Path | None = flag(default=None, positional=True)
+    # The same as PATH, as the trainer spells it.
+    train_data_dir: Path | None = None
+    # Where the contact sheet goes. Default: into the cache.
+    output: Path | None = None
+    # A new folder for every sample as training will see it, with a metadata.jsonl.
+    export: Path | None = None
+
+
+@dataclass(kw_only=True)
+class PipelineFlags:
+    # A pipeline's folder, or its id on the Hub.
+    pipeline: str = flag(positional=True)
+    # Default: a GPU if there is one.
+    device: str | None = None
+    # Default: bf16 where it is native, fp16 on older GPUs, otherwise none.
+    mixed_precision: Precision | None = None
+    # Images in one call of the model. Default: from their size.
+    batch_size: int | None = None
+    # Decides the noise.
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_range(self, "batch_size", 1)
+        check_range(self, "seed", 0, 2**63)
+
+
+@dataclass(kw_only=True)
+class SamplerFlags(PipelineFlags):
+    # Default: the pipeline's own.
+    num_inference_steps: int | None = flag(default=None, alias=["--steps"])
+    # 1 is unguided. Default: the pipeline's own.
+    guidance_scale: float | None = flag(default=None, alias=["--guidance"])
+
+
+@dataclass(kw_only=True)
+class SampleFlags(SamplerFlags):
+    """Draw pictures."""
+
+    # An image file for a grid, or a folder for single files.
+    output: Path = Path("samples.png")
+    # Class names or ids. Default: every class.
+    class_labels: list[str] = field(default_factory=list)
+    # Prompts, for a text model.
+    prompt: list[str] = field(default_factory=list)
+    # What guidance steers away from.
+    negative_prompt: str | None = None
+    # Pictures for each class or prompt. Default: 8, fewer when there are many classes.
+    num_images_per_prompt: int | None = flag(default=None, alias=["--num_images"])
+    # Default: the size the model was trained at.
+    height: int | None = None
+    # Default: the size the model was trained at.
+    width: int | None = None
+    # A picture to start from, or the small picture for an upsampler.
+    image: Path | None = None
+    # How much of --image is redrawn, up to 1. Default: 0.6, or 1 with a mask.
+    strength: float | None = None
+    # White marks the part of --image to redraw.
+    mask_image: Path | None = None
+    # An upsampler pipeline that enlarges the pictures.
+    upsampler: str | None = None
+    # A LoRA adapter to load first.
+    lora: str | None = None
+    # A .gif or .webp file that shows the denoising.
+    animation: Path | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "num_images_per_prompt", 1)
+
+
+@dataclass(kw_only=True)
+class EvaluateFlags(SamplerFlags, DataConfig):
+    """Measure a pipeline against real images."""
+
+    # The real images, in any supported layout.
+    data: Path | None = None
+    # inception (standard FID), dinov2, pixels, timm/NAME, or a transformers image model's id or folder.
+    features: str = "dinov2"
+    # The side that images are resized to for those features. Default: the extractor's own.
+    feature_size: int | None = None
+    # A local copy of the standard Inception weights.
+    inception_weights: Path | None = None
+    # The CLIP model that scores captions, or "none".
+    clip_model: str = "openai/clip-vit-base-patch16"
+    # Images to generate, and the most real ones to compare them with.
+    num_samples: int = 2000
+    # The folder for the results. Default: the pipeline's own.
+    output_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        SamplerFlags.__post_init__(self)
+        DataConfig.__post_init__(self)
+        check_range(self, "num_samples", 16, 100_000)
+        check_range(self, "feature_size", 1, 1024)
+        if not (self.data or self.dataset_name):
+            raise UserError("Name the real images with --data or --dataset_name.")
+
+
+@dataclass(kw_only=True)
+class ClassifyFlags(PipelineFlags, DataConfig):
+    """Recognise images by the class that denoises them best."""
+
+    # Image files.
+    images: list[Path] = flag(default_factory=list, positional=True)
+    # Labelled data instead: prints the accuracy on its test split, or on all of it if it has none.
+    data: Path | None = None
+    # The most images to take from --data.
+    num_samples: int = 1000
+    # Noisy copies of each image; more is slower and surer.
+    trials: int = 16
+
+    def __post_init__(self) -> None:
+        PipelineFlags.__post_init__(self)
+        DataConfig.__post_init__(self)
+        check_range(self, "num_samples trials", 1)
+        if bool(self.images) == bool(self.data or self.dataset_name):
+            raise UserError("Give either image files, or labelled data with --data.")
+
+
+@dataclass(kw_only=True)
+class ConvertFlags:
+    """Turn other weights into a pipeline."""
+
+    # A state dict of the article's script, or a diffusers SD3 transformer or pipeline (a folder or Hub id).
+    source: str = flag(positional=True)
+    # A new folder for the pipeline.
+    output_dir: Path = flag(required=True)
+    # The article's state dict does not record its heads.
+    num_heads: int = 4
+
+    def __post_init__(self) -> None:
+        check_range(self, "num_heads", 1)
+
+
+@dataclass(kw_only=True)
+class PushFlags:
+    """Upload a saved pipeline to the Hub."""
+
+    # The pipeline's folder.
+    folder: Path = flag(positional=True)
+    # The repo, as OWNER/NAME.
+    hub_model_id: str = flag(positional=True)
+    # Allow a public repo. Without this, a new repo is private and a public one is refused.
+    hub_public: bool = False
+    # A token with write access. Default: that of `hf auth login` or $HF_TOKEN.
+    hub_token: str | None = field(default=None, repr=False)

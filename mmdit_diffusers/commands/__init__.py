@@ -1,1 +1,0 @@
-"""One module for each subcommand of `mmdit`, each with a `run` that takes its flags."""
