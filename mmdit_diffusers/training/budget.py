@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-WARM_UP_STEPS = 20
 DECAY_SHARE = 0.7
 LEAST_TRAINING_SHARE = 0.25  # of a time budget, however long starting took
 
@@ -48,7 +47,7 @@ class Budget:
     def share(self, progress: Progress) -> float:
         return max(progress.step / self.steps if self.steps else 0.0, self.time_share(progress))
 
-    def rate_factor(self, progress: Progress) -> float:
+    def rate_factor(self, progress: Progress, warmup_steps: int) -> float:
         """Warm up, hold, then fall linearly to zero at the end of the budget."""
-        warm_up = min(WARM_UP_STEPS, 1 + (self.steps or 10**9) // 10)
+        warm_up = min(warmup_steps, 1 + (self.steps or 10**9) // 10)
         return max(0.0, min(1.0, (progress.step + 1) / warm_up, (1 - self.share(progress)) / DECAY_SHARE))

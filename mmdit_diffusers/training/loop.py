@@ -75,7 +75,7 @@ class Loop:
         budget.reserve, reported, first = EXIT_SECONDS + 2, progress.step, progress.step
 
         for batch, draws in self.batches.starting_at(progress.step):
-            factor = budget.rate_factor(progress) if self.plan.anneal else 1.0
+            factor = budget.rate_factor(progress, self.plan.warmup_steps) if self.plan.anneal else 1.0
             self.step.optimizer.rate.fill_(self.plan.learning_rate * factor)
             self.step.optimizer.refresh(progress.step)
             self.step(self.step.objective.draw(batch, draws))

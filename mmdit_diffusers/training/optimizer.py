@@ -99,6 +99,8 @@ class Optimizer(torch.optim.Optimizer):
             else:
                 self.adam = slice(start, end)
 
+        # An adapter's label table also holds the base's rows, which must stay as they are.
+        self.decayed = slice(self.adam.stop if getattr(model, "peft_config", None) else 0, None)
         device = next(iter(trainable.values())).device
         self.weights, self.gradient, self.momentum, self.average = (torch.zeros(end, device=device) for _ in range(4))
         self.variance = torch.zeros(self.adam.stop, device=device)
@@ -151,7 +153,7 @@ class Optimizer(torch.optim.Optimizer):
         self.failed_in_a_row.add_(1).mul_(1 - good)
         rate, taken = self.rate * good, self.taken.add_(good).clamp(min=1)
         if self.weight_decay:
-            self.weights.mul_(1 - rate * self.weight_decay)
+            self.weights[self.decayed].mul_(1 - rate * self.weight_decay)
 
         first, second = self.betas
         mean = self.momentum[self.adam].lerp_(gradient[self.adam], good * (1 - first))

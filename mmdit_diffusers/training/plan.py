@@ -42,6 +42,7 @@ SIZES = {
 AUTOMATIC = ("micro", "tiny", "mini", "small", "base", "large")
 RECOMPUTE_PARAMETERS = 400e6  # from here on, gradient checkpointing is the default
 WHITEN_WIDTH = 256  # beyond it, the optimizer's state for whitening would outweigh the model
+WEIGHT_DECAY = 0.05  # Muon's updates never shrink, so without it activations outgrow fp16
 LEAST_SAMPLES = 75_000  # that the smallest model needs to see; a larger one needs more
 
 
@@ -63,6 +64,7 @@ class Plan:
     guidance_scale: float = 1.0
     whiten: bool = False
     adapt_convolutions: bool = False  # with --rank
+    warmup_steps: int = 20
 
     def summary(self) -> str:
         model, shape = self.model, ""
@@ -127,6 +129,13 @@ def images_that_fit(size: Size, parts: Parts, team: Team) -> int:
 
 
 def choose_plan(parts: Parts, team: Team) -> Plan:
+    plan, steps = plan_for_task(parts, team)
+    if not plan.muon:
+        return plan
+    return replace(plan, weight_decay=WEIGHT_DECAY, warmup_steps=round(min(2000, max(20, steps / 100))))
+
+
+def plan_for_task(parts: Parts, team: Team) -> tuple[Plan, float]:
     flags, data, vae, text_encoder, grid = parts.flags, parts.data, parts.vae, parts.text_encoder, parts.grid
     article, on_cpu = flags.preset in ("tutorial", "dit"), team.device.type == "cpu"
     usual = 256 if article else (64 if on_cpu else 256) // (4 if flags.objective == "vae" else 1)
@@ -142,9 +151,9 @@ def choose_plan(parts: Parts, team: Team) -> Plan:
     if flags.objective == "vae":
         return Plan(
             autoencoder_config(data, [16, 32, 64] if on_cpu else [64, 128, 256]), batch, flags.learning_rate or 3e-3
-        )
+        ), steps
     if parts.base:
-        return tuning_plan(flags, parts.base, batch, rate, grid)
+        return tuning_plan(flags, parts.base, batch, rate, grid), steps
 
     model: dict[str, Any] = {
         "sample_size": grid,
@@ -163,7 +172,7 @@ def choose_plan(parts: Parts, team: Team) -> Plan:
         model |= TUTORIAL_CONFIG | {"position_table_size": patches}
         rate = flags.learning_rate or 1e-4
         recipe = Plan(model, batch, rate, muon=False, beta2=0.999, weight_decay=0.01, anneal=False)
-        return replace(recipe, multistep=False, num_inference_steps=100)
+        return replace(recipe, multistep=False, num_inference_steps=100), steps
     head_width = 64 if size.width >= 256 else 32
     model |= {
         "num_layers": size.layers,
@@ -188,7 +197,7 @@ def choose_plan(parts: Parts, team: Team) -> Plan:
         shift=shift,
         guidance_scale=guidance,
         whiten=size.width <= WHITEN_WIDTH,
-    )
+    ), steps
 
 
 def resolution_shift(grid: Sequence[int]) -> float:
