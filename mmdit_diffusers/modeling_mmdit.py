@@ -35,8 +35,14 @@ def sinusoids(values: Tensor, width: int, period: float = 10_000) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
+def normalize(tokens: Tensor, eps: float) -> Tensor:
+    """CUDA's autocast would return float32, and drag all that follows along. The kernel sums in float32 anyway."""
+    with torch.autocast("cuda", enabled=False):
+        return F.layer_norm(tokens, tokens.shape[-1:], eps=eps)
+
+
 def modulate(tokens: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    return torch.addcmul(shift, F.layer_norm(tokens, tokens.shape[-1:], eps=eps), 1 + scale)
+    return torch.addcmul(shift, normalize(tokens, eps), 1 + scale)
 
 
 def join(*streams: Tensor) -> Tensor:
@@ -57,7 +63,8 @@ def zeroed(layer: nn.Linear | nn.Conv2d) -> nn.Module:
 
 class HeadNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        with torch.autocast("cuda", enabled=False):  # as in `normalize`
+            return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 class GELU(nn.GELU):
@@ -355,7 +362,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             if text.shape[-1] != self.config.text_dim:
                 raise ValueError(f"Text embeddings must be {self.config.text_dim} wide, not {text.shape[-1]}.")
             if not self.config.pooled_dim or pooled is None:
-                text = F.layer_norm(text.float(), text.shape[-1:])  # encoders differ in scale a hundredfold
+                text = normalize(text.to(cond.dtype), 1e-5)  # encoders differ in scale a hundredfold
                 pooled = (
                     text.mean(1)
                     if mask is None
@@ -397,7 +404,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             shift, scale = self.final_modulation(cond).chunk(2, -1)
             image = modulate(image, shift, scale, self.config.norm_eps)
         else:
-            image = F.layer_norm(image, image.shape[-1:], eps=self.config.norm_eps)
+            image = normalize(image, self.config.norm_eps)
         x = self.output(image).view(batch, rows, columns, cell, cell, -1).transpose(2, 3)
         x = x.reshape(batch, rows * cell, columns * cell, -1).permute(0, 3, 1, 2)  # (B, C, H, W)
         x = self.head(x, fine, cond) if self.head else x
