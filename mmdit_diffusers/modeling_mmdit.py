@@ -25,6 +25,11 @@ MOST_PATCHES_A_SIDE = 256
 MOST_EXPLICIT_SCORES = 2**26
 LOG_STD_RANGE = (-4.0, 2.0)  # relative to `data_std`; for pixels, the least is about one grey level
 
+
+class ModelError(ValueError):
+    """A config, a file or an argument that the model cannot take."""
+
+
 Terms = Sequence[Tensor]  # shift, scale and gate of each sublayer in turn, each (B, 1, D)
 
 
@@ -278,7 +283,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             (gaussian_head and not (conv_channels and data_std), "gaussian_head needs conv_channels and data_std."),
         ]:  # fmt: skip
             if wrong:
-                raise ValueError(message)
+                raise ModelError(message)
 
         inputs, stride = in_channels * (2 if upsample_from else 1), 2 if conv_channels and patch_size % 2 == 0 else 1
         self.cell = patch_size // stride  # the side of a patch, in what the stem gives
@@ -326,6 +331,12 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         kept = (1 - torch.linspace(1e-4, 0.02, 1000, device=timestep.device)).cumprod(0)[timestep.round().long()]
         return kept.sqrt(), (1 - kept).sqrt()  # Ho et al. 2020, equation 4
 
+    def target(self, data: Tensor, noise: Tensor) -> Tensor:
+        """What the model should predict for a mix of this data and this noise."""
+        if self.config.prediction_type == "flow_prediction":
+            return noise - data
+        return noise
+
     def within_range(self, prediction: Tensor, noisy: Tensor, timestep: Tensor) -> Tensor:
         """The nearest prediction whose clean image can exist. Blank paper and black sky then come out exactly flat."""
         if not self.config.pixel_range:
@@ -346,7 +357,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         else:
             top, left = (self.positions.shape[0] - rows) // 2, (self.positions.shape[1] - columns) // 2
             if min(top, left) < 0:
-                raise ValueError(f"The learned positions reach a size of {self.largest_size}, and no further.")
+                raise ModelError(f"The learned positions reach a size of {self.largest_size}, and no further.")
             table = self.positions[top : top + rows, left : left + columns]
         return table.flatten(0, 1).to(like.dtype)
 
@@ -356,11 +367,11 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         """The condition enters twice: added to the modulation vector `cond`, and as tokens."""
         if self.pooled_embedding:
             if text is None or (self.config.pooled_dim and pooled is None):
-                raise ValueError(
+                raise ModelError(
                     "This model needs text embeddings" + ", pooled ones too" * bool(self.config.pooled_dim)
                 )
             if text.shape[-1] != self.config.text_dim:
-                raise ValueError(f"Text embeddings must be {self.config.text_dim} wide, not {text.shape[-1]}.")
+                raise ModelError(f"Text embeddings must be {self.config.text_dim} wide, not {text.shape[-1]}.")
             if not self.config.pooled_dim or pooled is None:
                 text = normalize(text.to(cond.dtype), 1e-5)  # encoders differ in scale a hundredfold
                 pooled = (
@@ -435,7 +446,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         noisy, guess, std = x, None, config.data_std
         if config.upsample_from:  # it models what the enlarged image lacks
             if low_resolution is None:
-                raise ValueError("An upsampler needs `low_resolution`.")
+                raise ModelError("An upsampler needs `low_resolution`.")
             guess = F.interpolate(low_resolution.float(), x.shape[2:], mode="bilinear")
             x = x - signal * guess
         spread = torch.hypot(signal * std, noise) if std else None
@@ -462,7 +473,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         if not rows and not without:
             return
         if self.label_embedding is None:
-            raise ValueError("This model has no classes to add to.")
+            raise ModelError("This model has no classes to add to.")
         old = self.label_embedding.weight
         table = {
             **dict(zip(self.config.class_names, old, strict=False)),
@@ -496,13 +507,14 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         model, report = super().from_pretrained(pretrained_model_name_or_path, **options)
         for problem in ("missing", "unexpected"):
             if keys := sorted(report[f"{problem}_keys"]):
-                raise ValueError(
+                raise ModelError(
                     f"{pretrained_model_name_or_path} has {len(keys)} {problem} weights, such as {keys[0]}."
                 )
         return (model, report) if kwargs.get("output_loading_info") else model
 
-    def save_pretrained(self, save_directory: str | os.PathLike, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | os.PathLike, variant: str | None = None, **kwargs: Any) -> None:
+        """A pipeline passes `variant` only to models that name it in this signature."""
         if getattr(self, "peft_config", None):
-            raise ValueError("With a LoRA loaded, the weights would not load again; `fuse_lora`, then unload it.")
-        super().save_pretrained(save_directory, **kwargs)
+            raise ModelError("With a LoRA loaded, the weights would not load again; `fuse_lora`, then unload it.")
+        super().save_pretrained(save_directory, variant=variant, **kwargs)
         shutil.copyfile(__file__, Path(save_directory, "modeling_mmdit.py"))
