@@ -19,7 +19,7 @@ from harness import import_file
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mmdit_diffusers.hardware import usable_cores
+from mmdit_diffusers.cores import physical_cores
 
 
 class Stock(nn.Module):
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     started = psutil.Process().parent().create_time()
-    torch.set_num_threads(usable_cores())
+    torch.set_num_threads(physical_cores())
     torch.manual_seed(args.seed)
     accelerator = Accelerator(mixed_precision="no" if args.article else args.precision)
     arrays, device = np.load(args.arrays), accelerator.device

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 import platform
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -14,11 +13,6 @@ import torch
 from .errors import UserError
 
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def choose_precision(device: torch.device, asked: str | None = None) -> str:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .. import hardware
 from ..config.training import TrainFlags
+from ..cores import physical_cores
 from ..errors import UserError, require
 
 T = TypeVar("T")
@@ -88,7 +89,7 @@ class Team:
 
         # The launcher sets one thread for each process, which would leave a laptop's other cores idle.
         if flags.num_threads or "OMP_NUM_THREADS" not in user_environment:
-            shared = hardware.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            shared = physical_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             torch.set_num_threads(flags.num_threads or max(1, shared))
         hardware.keep_freed_memory()
 
