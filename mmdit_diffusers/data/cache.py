@@ -1,16 +1,9 @@
 """The memory-mapped cache in which every reader ends."""
 
 import hashlib
-import itertools
-import multiprocessing
-import os
-import signal
-import threading
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +14,7 @@ from ..errors import UserError
 from ..storage import digest_values, read_json, write_json
 from .images import Framing
 from .records import Reader, Record, natural_order
+from .workers import Workers
 
 CHUNK_BYTES = 4 << 20
 
@@ -85,23 +79,21 @@ def decode_chunk(framing: Framing, records: list[Record]) -> tuple[bytes, list[s
     return b"".join(pixels), problems
 
 
-def follow_parent() -> None:
-    """A worker that outlived a killed run would keep holding its locks."""
-
-    def wait() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=wait, daemon=True).start()
+def size_in_memory(record: Record) -> int:
+    if isinstance(record.image, bytes):
+        return len(record.image)
+    if isinstance(record.image, np.ndarray):
+        return record.image.nbytes
+    if isinstance(record.image, Image.Image):
+        return 4 * record.image.width * record.image.height
+    return 0
 
 
 def chunks(records: Iterable[Record], length: int) -> Iterator[list[Record]]:
     chunk, size = [], 0
     for record in records:
         chunk.append(record)
-        size += len(record.image) if isinstance(record.image, bytes) else 0
+        size += size_in_memory(record)
         if len(chunk) == length or size > CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
@@ -109,21 +101,13 @@ def chunks(records: Iterable[Record], length: int) -> Iterator[list[Record]]:
         yield chunk
 
 
-def decoded(reader: Reader, framing: Framing, workers: int) -> Iterator[tuple[list[Record], bytes, list[str | None]]]:
-    """Decode in order, in parallel, with a bounded amount of work in flight."""
-    length = min(256, CHUNK_BYTES // (3 * framing.size[0] * framing.size[1]), (reader.count or 4096) // (4 * workers))
-    pending: deque[tuple[list[Record], Future[tuple[bytes, list[str | None]]]]] = deque()
-    work = chunks(reader.records(), max(length, 1))
-    with ProcessPoolExecutor(workers, initializer=follow_parent) as pool:
-        while True:
-            for chunk in itertools.islice(work, 3 * workers - len(pending)):
-                pending.append((chunk, pool.submit(decode_chunk, framing, chunk)))
-            if not pending:
-                return
-            chunk, result = pending.popleft()
-            if isinstance(result.exception(), BrokenExecutor):
-                raise UserError(f"A decoder crashed or ran out of memory, near {chunk[0].source!r}.")
-            yield chunk, *result.result()
+def decoded(
+    reader: Reader, framing: Framing, workers: Workers
+) -> Iterator[tuple[list[Record], bytes, list[str | None]]]:
+    share = (reader.count or 4096) // (4 * workers.count)
+    length = min(256, CHUNK_BYTES // (3 * framing.size[0] * framing.size[1]), share)
+    for chunk, result in workers.map(partial(decode_chunk, framing), chunks(reader.records(), max(length, 1))):
+        yield chunk, *result
 
 
 def reduce_to_grey(path: Path) -> None:
@@ -133,7 +117,7 @@ def reduce_to_grey(path: Path) -> None:
         target.truncate()
 
 
-def build(folder: Path, reader: Reader, framing: Framing, channels: int | None, workers: int) -> None:
+def build(folder: Path, reader: Reader, framing: Framing, channels: int | None, workers: Workers) -> None:
     folder.mkdir()
     sources, values, skipped, grey = [], [], [], True
     kinds: set[str] = set()

@@ -24,7 +24,13 @@ IMAGE_SUFFIXES = HEIF_SUFFIXES | {
 # Pillow goes by content, and would hand PostScript that is called .png to Ghostscript.
 FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "TGA"]
 
-Source = str | Path | bytes | np.ndarray
+Source = str | Path | bytes | np.ndarray | Image.Image
+
+
+def allow_large_images() -> None:
+    """Pillow's own limit is below what phones take. It holds for a whole process, so only ours may change it."""
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `open_image` refuses these
 
 
 @functools.cache
@@ -32,8 +38,6 @@ def formats() -> list[str]:
     if find_spec("pillow_heif"):
         require("pillow_heif", "data").register_heif_opener()
     Image.init()
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below what phones take
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # refused below
     return [name for name in FORMATS if name in Image.OPEN]
 
 
@@ -41,12 +45,16 @@ def open_image(source: Source) -> Image.Image:
     """Read the header only."""
     if isinstance(source, np.ndarray):
         return Image.fromarray(source)
+    if isinstance(source, Image.Image):
+        return source
     try:
         image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=formats())
     except Image.UnidentifiedImageError as error:
         if not isinstance(source, bytes) and Path(source).suffix.lower() in HEIF_SUFFIXES:
             require("pillow_heif", "data")
         raise UserError("is not an image in a supported format") from error
+    except Image.DecompressionBombError as error:
+        raise UserError(f"is over the limit on its size: {error}") from error
     if image.width * image.height > MAX_PIXELS:
         image.close()
         raise UserError(f"has {image.width} x {image.height} pixels, over the limit of {MAX_PIXELS:,}")
@@ -141,7 +149,8 @@ class Framing:
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
     def picture(self, path: Path) -> Image.Image:
-        """Decode one file that the user named."""
+        """Decode one file that the user named on the command line."""
+        allow_large_images()
         try:
             return Image.fromarray(self.decode(path))
         except Exception as error:  # decoders raise many kinds

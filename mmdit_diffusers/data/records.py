@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from ..config.data import DataConfig
 from ..errors import UserError
@@ -15,12 +16,14 @@ MAX_CAPTION_CHARACTERS = 10_000
 CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
 LABEL_COLUMNS = ("label", "labels", "class", "cls")
 
+ImageSource = str | bytes | np.ndarray | Image.Image
+
 
 class Record(NamedTuple):
     """One sample, or the reason why there is none."""
 
     source: str
-    image: str | bytes | np.ndarray | None = None  # a path, an encoded file, or pixels
+    image: ImageSource | None = None  # a path, an encoded file, or pixels
     label: str | None = None
     caption: str | None = None
     problem: str | None = None
@@ -33,6 +36,7 @@ class Reader:
     count: int | None = None  # where it is known without reading everything
     class_names: Sequence[str] | None = None  # where the format fixes their order
     seekable: bool = False  # whether passing over a record is free
+    in_memory: bool = False
 
 
 def normal(text: str) -> str:
@@ -77,7 +81,7 @@ class Condition(NamedTuple):
             return cls(None, caption)
         return cls(find_column(columns, flags.label_column, LABEL_COLUMNS, "--label_column", where), None)
 
-    def record(self, source: str, image: str | bytes | np.ndarray, row: dict[str, Any]) -> Record:
+    def record(self, source: str, image: ImageSource, row: dict[str, Any]) -> Record:
         column = self.caption or self.label
         if column is None:
             return Record(source, image)

@@ -1,0 +1,322 @@
+"""Data that is already in memory: arrays, lists, columns, and the data sets of torch and of `datasets`."""
+
+import hashlib
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ...config.data import DataConfig
+from ...errors import UserError
+from ...storage import digest_values
+from ..layouts import SPLITS, pick_split
+from ..packed import IMAGE_COLUMNS
+from ..records import Condition, Reader, Record, find_column
+
+WHERE = "data"
+ACCEPTED = (
+    "a path, an array or tensor of images, an (images, labels or captions) pair, a dict of columns, "
+    "a list of images, a torch Dataset, or a datasets.Dataset"
+)
+TARGET = "target"  # the second of a pair, until it is known to be a class or a caption
+OVERSHOOT = 0.01  # rounding may leave a value just outside its range
+
+Row = dict[str, object]
+
+
+@dataclass
+class Rows:
+    """Any data in memory, as rows that can be gone through more than once."""
+
+    read: Callable[[], Iterable[object]]
+    class_names: Mapping[str, Sequence[str]]  # by column
+    image_columns: Sequence[str] = ()
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(as_row, self.read())
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` without the import: nothing can be of a class whose library was never loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def to_numpy(value: Any) -> Any:
+    if not is_instance(value, "torch", "Tensor"):
+        return value
+    tensor = value.detach().cpu()
+    if tensor.is_floating_point():
+        tensor = tensor.float()  # NumPy has no bfloat16
+    return tensor.numpy()
+
+
+def to_python(value: object) -> object:
+    value = to_numpy(value)
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    if value.size == 1:
+        return value.item()
+    return value.tolist()
+
+
+def as_row(item: object) -> Row:
+    if isinstance(item, Mapping) and set(item) != {"bytes", "path"}:
+        return {str(column): value for column, value in item.items()}
+    if isinstance(item, tuple | list) and len(item) in (1, 2):
+        return dict(zip(("image", TARGET), item, strict=False))
+    if isinstance(item, tuple):
+        raise UserError(f"{WHERE}: an item has {len(item)} parts; make it (image, label or caption), or a dict.")
+    return {"image": item}
+
+
+def as_pixels(value: object, source: str) -> np.ndarray:
+    """(height, width) or (height, width, channels), in the values that it came with."""
+    try:
+        pixels = np.asarray(to_numpy(value))
+    except ValueError as error:
+        raise UserError(f"{source} is not an image: {error}") from error
+    if pixels.dtype.kind not in "buif" or pixels.ndim not in (2, 3) or not pixels.size:
+        raise UserError(
+            f"{source} is not an image, but a {type(value).__name__} of shape {pixels.shape}. "
+            "An image is a PIL image, a file, or numbers shaped (H, W), (H, W, C) or (C, H, W)."
+        )
+    if pixels.ndim == 2:
+        return pixels
+    is_tensor = is_instance(value, "torch", "Tensor")
+    if pixels.shape[0] <= 4 and (pixels.shape[2] > 4 or is_tensor):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.shape[2] == 1:
+        return pixels[..., 0]
+    if pixels.shape[2] not in (3, 4):
+        raise UserError(f"{source} has the shape {pixels.shape}; only grey, RGB and RGBA images can be trained on.")
+    return pixels
+
+
+def jpeg_file(image: Image.Image) -> bytes | None:
+    """The file of an opened and unchanged JPEG. Files are shrunk while they are decoded, which gives other pixels."""
+    path = Path(getattr(image, "filename", ""))
+    if image.format != "JPEG" or not path.is_file():
+        return None
+    with Image.open(path) as stored:
+        if (stored.size, stored.mode) != (image.size, image.mode):
+            return None
+        never_loaded = bool(getattr(image, "tile", None))
+        if never_loaded or stored.tobytes() == image.tobytes():
+            return path.read_bytes()
+    return None
+
+
+def as_image(value: object, source: str) -> bytes | np.ndarray | Image.Image:
+    if isinstance(value, Mapping):  # how `datasets` stores an image
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, str | os.PathLike):
+        return Path(value).expanduser().read_bytes()
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, Image.Image):
+        return jpeg_file(value) or value.copy()
+    return as_pixels(value, source)
+
+
+def column_rows(columns: Mapping[Any, Any]) -> Rows:
+    for name, values in columns.items():
+        if not isinstance(values, Sized) or isinstance(values, str) or getattr(values, "ndim", 1) == 0:
+            raise UserError(f"{WHERE}: {name!r} must hold one value for each image, not a {type(values).__name__}.")
+    if len({len(values) for values in columns.values()}) > 1:
+        lengths = ", ".join(f"{len(values):,} of {name!r}" for name, values in columns.items())
+        raise UserError(f"{WHERE} has {lengths}; it needs one value for each image.")
+
+    def read() -> Iterator[Row]:
+        for values in zip(*map(items_of, columns.values()), strict=True):
+            yield dict(zip(columns, values, strict=True))
+
+    return Rows(read, {})
+
+
+def items_of(data: Any) -> Iterable[object]:
+    if isinstance(data, Iterable):
+        return data
+    return (data[index] for index in range(len(data)))  # a torch Dataset need not raise IndexError at its end
+
+
+def hugging_face_rows(data: Any) -> Rows:
+    datasets = sys.modules["datasets"]
+    features = data.features or {}
+    class_names = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+    images = [name for name, kind in features.items() if isinstance(kind, datasets.Image)]
+    if isinstance(data, datasets.Dataset) and data.format["type"] != "custom":  # a transform expects decoded images
+        data = data.with_format(None)
+        for name in images:
+            data = data.cast_column(name, datasets.Image(decode=False))
+    return Rows(lambda: data, class_names, images)
+
+
+def torch_classes(data: object) -> list[str]:
+    while is_instance(data, "torch.utils.data", "Subset"):
+        data = data.dataset  # type: ignore[attr-defined]
+    names = [str(name) for name in getattr(data, "classes", ())]
+    return [name.partition(" - ")[0] if name.startswith(f"{index} - ") else name for index, name in enumerate(names)]
+
+
+def check_stack(images: object) -> None:
+    shape = tuple(getattr(images, "shape", ()))
+    if not hasattr(images, "dtype") or images.dtype == object or len(shape) == 1:
+        return
+    is_one_image = len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] > 4
+    if len(shape) not in (3, 4) or is_one_image:
+        raise UserError(f"{WHERE}: images must be shaped (N, H, W), (N, H, W, C) or (N, C, H, W), not {shape}.")
+
+
+def as_rows(data: Any) -> Rows:
+    if is_instance(data, "datasets", "Dataset") or is_instance(data, "datasets", "IterableDataset"):
+        return hugging_face_rows(data)
+    if is_instance(data, "torch.utils.data", "DataLoader"):
+        raise UserError(f"{WHERE} is a DataLoader; give its `dataset`, since training makes its own batches.")
+    if isinstance(data, Mapping) or is_instance(data, "pandas", "DataFrame"):
+        return column_rows(dict(data.items()))
+    if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], Image.Image):
+        check_stack(data[0])
+        return column_rows({"image": data[0], TARGET: data[1]})
+    is_indexed = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, bytes)
+    if not (is_indexed or is_instance(data, "torch.utils.data", "IterableDataset")):
+        raise UserError(f"{WHERE} must be {ACCEPTED}, not a {type(data).__name__}.")
+    check_stack(data)
+    classes = torch_classes(data)
+    return Rows(lambda: items_of(data), dict.fromkeys((TARGET, "label", "labels"), classes))
+
+
+def choose_split(data: object, held_out: bool) -> object | None:
+    is_split = is_instance(data, "datasets", "DatasetDict") or is_instance(data, "datasets", "IterableDatasetDict")
+    if not isinstance(data, Mapping) or not (is_split or "train" in data):
+        return None if held_out else data
+    chosen = pick_split({name: SPLITS.get(str(name).lower()) for name in data}, held_out)
+    if len(chosen) > 1 and not held_out:
+        raise UserError(f"{WHERE} has the splits {', '.join(chosen)}; give the one to train on.")
+    return data[chosen[0]] if chosen else None
+
+
+def are_captions(values: Sequence[object]) -> bool:
+    """Class names are short and come up again and again."""
+    if any(isinstance(value, list) and value and isinstance(value[0], str) for value in values):
+        return True
+    texts = {value for value in values if isinstance(value, str)}
+    words = [len(text.split()) for text in texts]
+    if not words or max(words) == 1:
+        return False
+    return sum(words) >= 3 * len(words) or 2 * len(texts) > len(values)
+
+
+def pixel_range(low: float, high: float, is_float: bool) -> tuple[int, int]:
+    """The values of black and white."""
+    ranges = [(0, 1), (-1, 1), (0, 255)] if is_float else [(0, 255), (0, 65535)]
+    for black, white in ranges:
+        is_nearly_black = is_float and white == 255 and high < 16
+        if black - OVERSHOOT <= low and high <= white + OVERSHOOT and not is_nearly_black:
+            return black, white
+    raise UserError(
+        f"{WHERE}: pixels run from {low:.4g} to {high:.4g}. They must run over 0 to 1 (ToTensor), "
+        "-1 to 1 (Normalize(0.5, 0.5)) or 0 to 255; leave out any other normalisation."
+    )
+
+
+class MemorySource:
+    """Goes through the data once, to learn its state, its range of values and what its targets are."""
+
+    def __init__(self, rows: Rows, flags: DataConfig) -> None:
+        self.rows = rows
+        first = next(iter(rows), None)
+        if first is None:
+            raise UserError(f"{WHERE} holds no images.")
+        columns = list(first)
+        usual = [*IMAGE_COLUMNS, *rows.image_columns, "pixel_values", "x"]
+        image_column = find_column(columns, flags.image_column, usual, "--image_column", WHERE)
+        if image_column is None:
+            raise UserError(f"{WHERE}: name the images among {', '.join(columns)} with --image_column.")
+        self.image_column = image_column
+        self.condition = self.choose_condition([column for column in columns if column != image_column], flags)
+        self.column = self.condition.label or self.condition.caption
+        self.class_names = rows.class_names.get(self.condition.label or "") or None
+        self.survey(guess_kind=self.column == TARGET and not (flags.label_column or flags.caption_column))
+
+    def choose_condition(self, columns: Sequence[str], flags: DataConfig) -> Condition:
+        if list(columns) in ([TARGET], ["y"]) and not flags.unconditional:
+            return Condition(None, columns[0]) if flags.caption_column else Condition(columns[0], None)
+        condition = Condition.among(columns, flags, WHERE)
+        if columns and not any(condition) and not flags.unconditional:
+            raise UserError(
+                f"{WHERE}: choose among {', '.join(columns)} with --caption_column or --label_column (or none)."
+            )
+        return condition
+
+    def samples(self) -> Iterator[tuple[Record, object]]:
+        for index, row in enumerate(self.rows):
+            source = f"{WHERE}#{index}"
+            value = to_python(row.get(self.column or ""))
+            if row.get(self.image_column) is None:
+                yield Record(source, problem="has no image"), value
+                continue
+            try:
+                yield Record(source, as_image(row[self.image_column], source)), value
+            except OSError as error:
+                yield Record(source, problem=f"cannot be read: {error}"), value
+
+    def survey(self, guess_kind: bool) -> None:
+        content = hashlib.sha256()
+        values = []
+        low = math.inf
+        high = -math.inf
+        is_float = False
+        for record, value in self.samples():
+            values.append(value)
+            image = record.image
+            if isinstance(image, Image.Image):
+                content.update(repr((image.mode, image.size, image.getpalette("RGBA"), image.info)).encode())
+                content.update(image.tobytes())
+            elif isinstance(image, np.ndarray):
+                content.update(repr((image.dtype.str, image.shape)).encode())
+                content.update(image.tobytes())
+                if image.dtype != np.uint8:
+                    if not np.isfinite(image).all():
+                        raise UserError(f"{record.source} has pixels that are not numbers.")
+                    low = min(low, float(image.min()))
+                    high = max(high, float(image.max()))
+                    is_float = is_float or image.dtype.kind in "bf"
+            elif isinstance(image, bytes):
+                content.update(hashlib.sha256(image).digest())
+            content.update(repr((value, record.problem)).encode())
+        self.count = len(values)
+        self.levels = pixel_range(low, high, is_float) if low <= high else (0, 255)
+        if guess_kind and not self.class_names and are_captions(values):
+            self.condition = Condition(None, TARGET)
+        self.stamp = digest_values(content.hexdigest(), self.condition, self.class_names)
+
+    def records(self) -> Iterator[Record]:
+        black, white = self.levels
+        names = dict(enumerate(self.class_names or []))
+        for record, value in self.samples():
+            image = record.image
+            if image is None:
+                yield record
+                continue
+            if isinstance(image, np.ndarray) and image.dtype != np.uint8:
+                scaled = (image.astype(np.float32) - black) * (255 / (white - black))
+                image = scaled.round().clip(0, 255).astype(np.uint8)
+            if names and isinstance(value, int):
+                value = names.get(value)
+            yield self.condition.record(record.source, image, {self.column or "": value})
+
+    def reader(self) -> Reader:
+        return Reader("in memory", self.records, self.count, self.class_names, in_memory=True)
+
+
+def open_memory(data: object, flags: DataConfig, held_out: bool) -> MemorySource | None:
+    split = choose_split(data, held_out)
+    if split is None:
+        return None
+    return MemorySource(as_rows(split), flags)

@@ -1,0 +1,72 @@
+"""The processes or threads that decode images."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import TypeVar
+
+from ..errors import UserError
+from .images import allow_large_images
+from .records import Record
+
+MAX_WORKERS = 32
+CHUNKS_PER_WORKER = 3
+
+Result = TypeVar("Result")
+
+
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def exit_with_parent() -> None:
+    """A worker that outlived a killed run would keep holding its locks."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def start_process() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    allow_large_images()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+class Workers:
+    """Files are decoded in processes. What is in memory is decoded in threads, so that it need not be copied."""
+
+    def __init__(self, in_memory: bool) -> None:
+        self.count = min(allowed_cores(), MAX_WORKERS)
+        self.pool: Executor
+        if in_memory:
+            self.pool = ThreadPoolExecutor(self.count)
+        else:
+            self.pool = ProcessPoolExecutor(self.count, initializer=start_process)
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)
+
+    def map(
+        self, function: Callable[[list[Record]], Result], chunks: Iterable[list[Record]]
+    ) -> Iterator[tuple[list[Record], Result]]:
+        """Each chunk with its result, in order, with a bounded amount of work in flight."""
+        pending: deque[tuple[list[Record], Future[Result]]] = deque()
+        try:
+            for chunk in chunks:
+                pending.append((chunk, self.pool.submit(function, chunk)))
+                if len(pending) == CHUNKS_PER_WORKER * self.count:
+                    yield pending[0][0], pending[0][1].result()
+                    pending.popleft()
+            while pending:
+                yield pending[0][0], pending[0][1].result()
+                pending.popleft()
+        except BrokenExecutor as error:
+            near = pending[0][0] if pending else chunk
+            message = f"A decoder crashed or ran out of memory, near {near[0].source!r}."
+            if multiprocessing.get_start_method() != "fork":
+                message += ' On this system, a script must also keep its work under `if __name__ == "__main__":`.'
+            raise UserError(message) from error
