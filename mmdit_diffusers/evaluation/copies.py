@@ -8,19 +8,21 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from .likeness import aligned_distances, detail
-from .search import PictureIndex, read_chunks
+from .likeness import Likeness
+from .precision import full_float32
+from .search import PictureIndex, read_chunks, to_device
 
 COPY_RATIO = 0.5
 MAX_COPY_SHARE = 0.02  # a model with more copies than this among its samples counts as copying
 RIVAL_RANK = 6
+UNRELATED = 1.0  # the distance of pictures with nothing in common; it stands in for rivals that a small set lacks
 # Pictures are versions of one another within this share of the set's usual distance, or within the least distance.
 VERSION_SHARE = 0.2
 LEAST_VERSION_DISTANCE = 0.1
 USUAL_PICTURES = 32
-BATCH_SIZE = 128
+SEARCH_BATCH = 128
+ALIGN_BATCH = 8  # the shifted views of this many pictures stay in a CPU's cache
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,9 @@ class CopyDetector:
     def __init__(self, images: np.ndarray, device: torch.device | str = "cpu") -> None:
         self.images = images
         self.device = torch.device(device)
-        with torch.autocast(self.device.type, enabled=False):
-            self.index = PictureIndex(images, self.device)
+        with full_float32(self.device):
+            self.likeness = Likeness(images.shape[1], images.shape[2], self.device)
+            self.index = PictureIndex(images, self.likeness, self.device)
             self.version_distance = max(VERSION_SHARE * self.usual_distance(), LEAST_VERSION_DISTANCE)
 
     def find(self, samples: np.ndarray) -> Copies:
@@ -55,46 +58,46 @@ class CopyDetector:
             raise ValueError(f"Samples must be uint8 {self.images.shape[1:]}, not {samples.dtype} {samples.shape[1:]}.")
         nearest_rows = np.empty(len(samples), np.int64)
         ratios = np.empty(len(samples), np.float32)
-        with torch.autocast(self.device.type, enabled=False):
-            for start in range(0, len(samples), BATCH_SIZE):
-                batch = slice(start, start + BATCH_SIZE)
+        with full_float32(self.device):
+            for start in range(0, len(samples), SEARCH_BATCH):
+                batch = slice(start, start + SEARCH_BATCH)
                 nearest_rows[batch], ratios[batch] = self.judge(samples[batch])
         return Copies(nearest_rows, ratios)
 
     def judge(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's nearest training row, and its distance ratio."""
-        pixels = torch.tensor(np.ascontiguousarray(samples), device=self.device)
-        rows = np.sort(self.index.candidates(pixels), axis=1)  # (B, K)
-        candidates = self.detail_of(rows)
-        distances = aligned_distances(pixels, candidates).cpu().numpy()  # (B, K)
-        distances[:, 1:][rows[:, 1:] == rows[:, :-1]] = 1  # a picture that was found twice counts once
+        candidates = np.sort(self.index.candidates(samples), axis=1)  # (B, K)
+        distances = self.distances(samples, candidates)  # (B, K)
+        is_repeat = np.diff(candidates, axis=1, prepend=-1) == 0
+        distances[is_repeat] = UNRELATED
+        nearest_rows = candidates[np.arange(len(samples)), distances.argmin(axis=1)]
+        nearest = distances.min(axis=1)
 
-        nearest_rows = rows[np.arange(len(rows)), distances.argmin(axis=1)]
-        nearest_pixels = torch.tensor(self.images[nearest_rows], device=self.device)
-        is_version = aligned_distances(nearest_pixels, candidates).cpu().numpy() < self.version_distance
-        return nearest_rows, distances.min(axis=1) / rival_distances(distances, is_version)
+        # The rival is some way down the ranks, since a picture may have a few crops or edits beside it.
+        padded = np.pad(distances, [(0, 0), (0, RIVAL_RANK)], constant_values=UNRELATED)
+        rivals = np.sort(padded, axis=1)[:, RIVAL_RANK - 1]
+        # Nor may it be a mere version of the nearest picture, as it can be if it is hardly farther away.
+        in_doubt = (rivals < nearest + self.version_distance) & (nearest < COPY_RATIO * UNRELATED)
+        if in_doubt.any():
+            from_nearest = self.distances(self.images[nearest_rows[in_doubt]], candidates[in_doubt])
+            to_others = np.where(from_nearest < self.version_distance, UNRELATED, distances[in_doubt])
+            rivals[in_doubt] = np.maximum(rivals[in_doubt], to_others.min(axis=1))
+        return nearest_rows, nearest / rivals.clip(min=1e-6)
 
-    def detail_of(self, rows: np.ndarray) -> Tensor:
-        """(B, K, C, GRID, GRID), for training rows (B, K). Each picture is read once."""
-        needed, places = np.unique(rows, return_inverse=True)
-        details = torch.cat([detail(chunk) for chunk in read_chunks(self.images, needed, self.device)])
-        return details[torch.from_numpy(places).to(self.device)]
+    def distances(self, pictures: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        """(B, K): from uint8 pictures (B, H, W, C), each to its own K training rows."""
+        parts = []
+        for start in range(0, len(pictures), ALIGN_BATCH):
+            batch = slice(start, start + ALIGN_BATCH)
+            rows, places = np.unique(candidates[batch], return_inverse=True)
+            chunks = read_chunks(self.images, rows, self.device)
+            details = torch.cat([self.likeness.grid_detail(chunk) for chunk in chunks])
+            pixels = to_device(pictures[batch], self.device)
+            parts.append(self.likeness.distances(pixels, details[to_device(places, self.device)]))
+        return torch.cat(parts).cpu().numpy()
 
     def usual_distance(self) -> float:
         """Between two training pictures taken at random."""
         rows = self.index.rows[:USUAL_PICTURES]
-        pixels = torch.tensor(self.images[rows], device=self.device)
-        others = self.detail_of(np.tile(rows, (len(rows), 1)))
-        return aligned_distances(pixels, others).median().item()
-
-
-def rival_distances(distances: np.ndarray, is_version: np.ndarray) -> np.ndarray:
-    """(B,): how near each sample is to pictures that it is not a copy of, from its distances (B, K) to candidates.
-
-    The rival is some way down the ranks, since a picture may have a few crops or edits beside it, and it is never a
-    mere version of the nearest. Where the set has no such picture, it is an unrelated one, at distance 1.
-    """
-    padded = np.pad(distances, [(0, 0), (0, RIVAL_RANK)], constant_values=1)
-    ranked = np.sort(padded, axis=1)[:, RIVAL_RANK - 1]
-    nearest_other = np.where(is_version, 1, distances).min(axis=1)
-    return np.maximum(ranked, nearest_other).clip(min=1e-6)
+        others = np.tile(rows, (len(rows), 1))
+        return float(np.median(self.distances(self.images[rows], others)))

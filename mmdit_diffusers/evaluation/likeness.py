@@ -24,42 +24,43 @@ def blur_matrix(positions: Tensor, length: int, sigma: float) -> Tensor:
     pixel = SIDE / length
     centres = (torch.arange(length, device=positions.device) + 0.5) * pixel
     sigma = max(sigma, pixel / 3)  # a position between two large pixels must still see both
-    return (-0.5 * ((positions[:, None] - centres) / sigma).square()).softmax(dim=1)
+    weights = (-0.5 * ((positions[:, None] - centres) / sigma).square()).softmax(dim=1)
+    return F.threshold(weights, 1e-9, 0)  # the far tails would be subnormal, which slows a CPU down
 
 
-def to_planes(pixels: Tensor) -> Tensor:
-    """From uint8 (B, H, W, C) to float (B, C, H, W) around zero. Many bands are averaged into a few."""
-    planes = pixels.permute(0, 3, 1, 2).contiguous().float().sub_(128)
-    if planes.shape[1] > MAX_CHANNELS:
-        groups = planes.tensor_split(MAX_CHANNELS, dim=1)
-        planes = torch.stack([group.mean(dim=1) for group in groups], dim=1)
-    return planes
+def to_float(pixels: Tensor) -> Tensor:
+    """From uint8 (B, H, W, C). Many bands are averaged into a few."""
+    if pixels.shape[3] <= MAX_CHANNELS:
+        return pixels.float()
+    groups = pixels.float().tensor_split(MAX_CHANNELS, dim=3)
+    return torch.stack([group.mean(dim=3) for group in groups], dim=3)
 
 
-def blur(planes: Tensor, positions: Tensor, sigma: float) -> Tensor:
-    """From (B, C, H, W) to (B, C, positions, positions)."""
-    down = blur_matrix(positions, planes.shape[2], sigma)
-    across = blur_matrix(positions, planes.shape[3], sigma)
-    return torch.einsum("bchx,yh->bcyx", planes @ across.T, down)
+class Blur:
+    """A Gaussian blur, read at the same positions down and across."""
+
+    def __init__(self, height: int, width: int, positions: Tensor, sigma: float) -> None:
+        self.down = blur_matrix(positions, height, sigma)
+        self.across = blur_matrix(positions, width, sigma)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """From float (B, H, W, C) to (B, C, positions, positions)."""
+        rows = torch.bmm(self.down.expand(len(images), -1, -1), images.flatten(2))  # (B, positions, W * C)
+        planes = rows.unflatten(2, images.shape[2:]).permute(0, 3, 1, 2)  # (B, C, positions, W)
+        return planes.contiguous() @ self.across.T
 
 
-def grid_positions(device: torch.device) -> Tensor:
-    return (torch.arange(GRID, device=device) + 0.5) * STRIDE
+class Detail:
+    """What a narrow blur keeps and a wide one does not."""
 
+    def __init__(self, height: int, width: int, positions: Tensor) -> None:
+        self.narrow = Blur(height, width, positions, NARROW_BLUR)
+        self.wide = Blur(height, width, positions, WIDE_BLUR)
 
-def thumbnails(pixels: Tensor) -> Tensor:
-    """From uint8 (B, H, W, C) to float (B, C, GRID, GRID)."""
-    return blur(to_planes(pixels), grid_positions(pixels.device), NARROW_BLUR)
-
-
-def detail_at(pixels: Tensor, positions: Tensor) -> Tensor:
-    planes = to_planes(pixels)
-    return blur(planes, positions, NARROW_BLUR) - blur(planes, positions, WIDE_BLUR)
-
-
-def detail(pixels: Tensor) -> Tensor:
-    """From uint8 (B, H, W, C) to float (B, C, GRID, GRID)."""
-    return detail_at(pixels, grid_positions(pixels.device))
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """From uint8 (B, H, W, C) to float (B, C, positions, positions)."""
+        images = to_float(pixels)
+        return self.narrow(images) - self.wide(images)
 
 
 def shifted_grids(lattice: Tensor) -> Tensor:
@@ -70,23 +71,35 @@ def shifted_grids(lattice: Tensor) -> Tensor:
     return grids.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
 
 
-def aligned_distances(pixels: Tensor, candidates: Tensor) -> Tensor:
-    """(B, K): from each uint8 picture (B, H, W, C) to its own candidates, given as detail (B, K, C, GRID, GRID).
+class Likeness:
+    """Compares pictures of one size."""
 
-    The distance is sqrt(1 - r), for the best correlation r over the area that the two share: 0 for equal pictures,
-    and 1 for unrelated or flat ones.
-    """
-    lattice = detail_at(pixels, torch.arange(1, SIDE, device=pixels.device))
-    views = shifted_grids(lattice)  # (B, shifts, values)
-    overlaps = shifted_grids(torch.ones_like(lattice[:1, :1]))[0]  # (shifts, GRID * GRID)
+    def __init__(self, height: int, width: int, device: torch.device) -> None:
+        lattice = torch.arange(1, SIDE, device=device)  # every position that a shift can bring onto the grid
+        self.grid_detail = Detail(height, width, lattice[::STRIDE])
+        self.lattice_detail = Detail(height, width, lattice)
+        inside = torch.ones(1, 1, SIDE - 1, SIDE - 1, device=device)
+        self.overlaps = shifted_grids(inside)[0]  # (shifts, GRID * GRID)
 
-    both_ways = torch.cat([candidates, candidates.flip(4)], dim=1)  # (B, 2K, C, GRID, GRID)
-    products = both_ways.flatten(2) @ views.mT  # (B, 2K, shifts)
-    candidate_energy = both_ways.square().sum(dim=2).flatten(2) @ overlaps.T  # (B, 2K, shifts)
-    view_energy = torch.linalg.vector_norm(views, dim=2).square()[:, None]  # (B, 1, shifts)
+    def thumbnails(self, pixels: Tensor) -> Tensor:
+        """From uint8 (B, H, W, C) to float (B, C, GRID, GRID)."""
+        return self.grid_detail.narrow(to_float(pixels))
 
-    least_energy = views.shape[2] * FLAT_DETAIL**2
-    energy = candidate_energy.clamp(min=least_energy) * view_energy.clamp(min=least_energy)
-    correlations = (products * energy.rsqrt()).amax(dim=2)
-    best = correlations.unflatten(1, (2, -1)).amax(dim=1)
-    return (1 - best).clamp(0, 1).sqrt()
+    def distances(self, pixels: Tensor, candidates: Tensor) -> Tensor:
+        """(B, K): from each uint8 picture (B, H, W, C) to its own candidates' `grid_detail` (B, K, C, GRID, GRID).
+
+        The distance is sqrt(1 - r), for the best correlation r over the area that the two share: 0 for equal
+        pictures, and 1 for unrelated or flat ones.
+        """
+        views = shifted_grids(self.lattice_detail(pixels))  # (B, shifts, values)
+        both_ways = torch.cat([candidates, candidates.flip(4)], dim=1)  # (B, 2K, C, GRID, GRID)
+        products = both_ways.flatten(2) @ views.mT  # (B, 2K, shifts)
+
+        least_energy = views.shape[2] * FLAT_DETAIL**2
+        view_energy = torch.linalg.vector_norm(views, dim=2).square()[:, None]  # (B, 1, shifts)
+        candidate_energy = both_ways.square().sum(dim=2).flatten(2) @ self.overlaps.T  # (B, 2K, shifts)
+        energy = view_energy.clamp(min=least_energy) * candidate_energy.clamp(min=least_energy)
+
+        correlations = (products * energy.rsqrt()).amax(dim=2)  # (B, 2K)
+        best = correlations.unflatten(1, (2, -1)).amax(dim=1)
+        return (1 - best).clamp(0, 1).sqrt()

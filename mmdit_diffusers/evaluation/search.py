@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.encoded import as_tensor
-from .likeness import GRID, thumbnails
+from .likeness import GRID, Likeness
 
 CHUNK_VALUES = 2**20  # pixel values that are converted to floats at once
-SEARCH_ROWS = 2**14
+SEARCH_ROWS = 2**13
 KEY_LENGTH = 40
 FIT_PICTURES = 2048
 HIGHEST_FREQUENCY = 4  # in cycles for each side
@@ -29,11 +29,15 @@ def distinct_rows(images: np.ndarray) -> np.ndarray:
     return np.sort(first_rows)
 
 
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return as_tensor(np.ascontiguousarray(array)).to(device)
+
+
 def read_chunks(images: np.ndarray, rows: np.ndarray, device: torch.device) -> Iterator[Tensor]:
     """Those rows, a few uint8 pictures at a time."""
     length = max(1, CHUNK_VALUES // math.prod(images.shape[1:]))
     for start in range(0, len(rows), length):
-        yield as_tensor(images[rows[start : start + length]]).to(device)
+        yield to_device(images[rows[start : start + length]], device)
 
 
 def layout(small: Tensor) -> Tensor:
@@ -92,33 +96,36 @@ def best_matches(queries: Tensor, keys: Tensor, count: int) -> Tensor:
 class PictureIndex:
     """Two short keys for each distinct picture: one for its layout, and one that survives a shift."""
 
-    def __init__(self, images: np.ndarray, device: torch.device) -> None:
+    def __init__(self, images: np.ndarray, likeness: Likeness, device: torch.device) -> None:
+        self.likeness = likeness
         rows = distinct_rows(images)
         order = np.random.default_rng(0).permutation(len(rows))
         self.rows = rows[order]  # shuffled, so that the first few of them stand for the whole set
         self.basis = fourier_basis(device)
 
-        some = torch.cat([thumbnails(chunk) for chunk in read_chunks(images, self.rows[:FIT_PICTURES], device)])
+        chunks = read_chunks(images, self.rows[:FIT_PICTURES], device)
+        some = torch.cat([likeness.thumbnails(chunk) for chunk in chunks])
         self.project_layout = Projection(layout(some))
         self.project_spectrum = Projection(spectrum(some, self.basis))
 
         self.keys = torch.empty(2, len(rows), KEY_LENGTH, dtype=torch.float16, device=device)
-        places = torch.from_numpy(order.argsort()).to(device)
+        places = to_device(order.argsort(), device)
         start = 0
         for chunk in read_chunks(images, rows, device):  # in the file's order, which suits a memory map
-            self.keys[:, places[start : start + len(chunk)]] = self.keys_of(thumbnails(chunk)).half()
+            keys = self.keys_of(likeness.thumbnails(chunk))
+            self.keys[:, places[start : start + len(chunk)]] = keys.half()
             start += len(chunk)
 
     def keys_of(self, small: Tensor) -> Tensor:
         """From thumbnails to (2, B, KEY_LENGTH)."""
         return torch.stack([self.project_layout(layout(small)), self.project_spectrum(spectrum(small, self.basis))])
 
-    def candidates(self, pixels: Tensor) -> np.ndarray:
+    def candidates(self, pictures: np.ndarray) -> np.ndarray:
         """(B, K) training rows for uint8 pictures (B, H, W, C). A row may come more than once.
 
         Besides the best matches come those among ever fewer pictures, which reach past any crowd of near duplicates.
         """
-        small = thumbnails(pixels)
+        small = self.likeness.thumbnails(to_device(pictures, self.keys.device))
         layout_queries, spectrum_queries = torch.stack([self.keys_of(small), self.keys_of(small.flip(3))], dim=1)
         layout_keys, spectrum_keys = self.keys
         places = [
