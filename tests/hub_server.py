@@ -10,13 +10,35 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import yaml
+
 WRITE_TOKEN, READ_TOKEN = "hf_writeTokenOfTheTestServer", "hf_readTokenOfTheTestServer"
+LICENSES = ["apache-2.0", "mit", "cc-by-4.0", "cc-by-nc-4.0", "openrail++", "other", "unknown"]  # some of the Hub's
+HUB_ID = re.compile(r"([\w.-]+/)?[\w.-]+")
+FULL = "Private repository storage limit reached"
+
+
+def card_errors(card):
+    header = re.match(r"\s*---\n(.*?)\n---", card, re.S)
+    data = yaml.safe_load(header[1]) if header else {}
+    errors = []
+    if data.get("license", "unknown") not in LICENSES:
+        errors.append(f'"license" must be one of {LICENSES}')
+    ids = [*data.get("datasets", []), data.get("base_model", "none")]
+    ids += [result["dataset"]["type"] for model in data.get("model-index", []) for result in model["results"]]
+    return errors + [f"{name!r} is not a valid id" for name in ids if not HUB_ID.fullmatch(name)]
 
 
 @dataclass
 class Repository:
     private: bool
     commits: dict = field(default_factory=lambda: {"0" * 40: {}})
+    quota: float = float("inf")  # bytes of weights, over the whole history
+
+    @property
+    def used(self):
+        blobs = {data for files in self.commits.values() for name, data in files.items() if "safetensors" in name}
+        return sum(map(len, blobs))
 
     @property
     def head(self):
@@ -63,7 +85,8 @@ class Handler(BaseHTTPRequestHandler):
             hub.blobs[path.removeprefix("/blobs/")] = body
             return self.reply({})
         if path == "/api/validate-yaml":
-            return self.reply({})
+            errors = [{"message": error} for error in card_errors(json.loads(body)["content"])]
+            return self.reply({"errors": errors, "warnings": []}, 400 if errors else 200)
         if self.command == "POST" and token != WRITE_TOKEN:
             return self.reply({"error": "no write access"}, 403 if token == READ_TOKEN else 401)
         if path == "/api/repos/create":
@@ -85,6 +108,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply({"files": files})
         if action == "info":
             blobs = json.loads(body)["objects"]
+            if repo.used + sum(blob["size"] for blob in blobs) > repo.quota:
+                return self.reply({"error": FULL}, 403, X_Error_Message=FULL)
             upload = [{**blob, "actions": {"upload": {"href": f"{hub.url}/blobs/{blob['oid']}"}}} for blob in blobs]
             return self.reply({"objects": upload})
         if action == "commit":
@@ -93,7 +118,9 @@ class Handler(BaseHTTPRequestHandler):
                 "lfsFile": lambda value: hub.blobs[value["oid"]],
                 "deletedFile": lambda value: None,
             }
-            lines = [json.loads(line) for line in body.splitlines()][1:]
+            header, *lines = (json.loads(line) for line in body.splitlines())
+            if header["value"].get("parentCommit", repo.head) != repo.head:
+                return self.reply({"error": "a commit has happened since"}, 412)
             sha = repo.commit({line["value"]["path"]: read[line["key"]](line["value"]) for line in lines})
             return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{sha}", "commitOid": sha})
 

@@ -7,6 +7,7 @@ from simple_parsing import field as flag
 
 from ..config.checks import check_range
 from ..config.data import DataConfig
+from ..config.hub import check_license
 from ..config.training import Precision
 from ..errors import UserError
 
@@ -73,18 +74,22 @@ class SampleFlags(SamplerFlags):
     image: Path | None = None
     # How much of --image is redrawn, up to 1. Default: 0.6, or 1 with a mask.
     strength: float | None = None
-    # White marks the part of --image to redraw.
+    # The part of --image to redraw: white on black, painted on a clear layer, or erased.
     mask_image: Path | None = None
     # An upsampler pipeline that enlarges the pictures.
     upsampler: str | None = None
     # A LoRA adapter to load first.
     lora: str | None = None
+    # Load --lora even if it was trained on other weights.
+    allow_other_base: bool = False
     # A .gif or .webp file that shows the denoising.
     animation: Path | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, "num_images_per_prompt", 1)
+        check_range(self, "num_images_per_prompt", 1, 10**7)
+        if self.prompt and self.class_labels:
+            raise UserError("Give --prompt or --class_labels, not both.")
 
 
 @dataclass(kw_only=True)
@@ -131,7 +136,8 @@ class ClassifyFlags(PipelineFlags, DataConfig):
     def __post_init__(self) -> None:
         PipelineFlags.__post_init__(self)
         DataConfig.__post_init__(self)
-        check_range(self, "num_samples trials", 1)
+        check_range(self, "num_samples", 1)
+        check_range(self, "trials", 1, 1000)
         if bool(self.images) == bool(self.data or self.dataset_name):
             raise UserError("Give either image files, or labelled data with --data.")
 
@@ -161,5 +167,13 @@ class PushFlags:
     hub_model_id: str = flag(positional=True)
     # Allow a public repo. Without this, a new repo is private and a public one is refused.
     hub_public: bool = False
+    # Allow a model that copies its training images to become public.
+    allow_copies: bool = False
+    # Change the licence first, in the folder too, to a Hub identifier such as mit.
+    license: str | None = None
     # A token with write access. Default: that of `hf auth login` or $HF_TOKEN.
     hub_token: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.license is not None:
+            check_license(self.license)

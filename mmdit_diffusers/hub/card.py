@@ -4,16 +4,28 @@ import hashlib
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from safetensors import safe_open
 
-from ..storage import atomically, digest_file, digest_values, read_json
+from ..pipeline_mmdit import (
+    ADAPTER,
+    INDEX,
+    LOSS_PLOT,
+    RESULTS,
+    SAMPLES,
+    Json,
+    call_inputs,
+    current_results,
+    folder_copies,
+    read_record,
+    weight_files,
+)
+from ..pipeline_mmdit import weights_digest as weights_digest
+from ..storage import atomically
+from .files import CARD, is_pipeline, shared_pictures, store_license, training_record
 
-CARD, SAMPLES, LOSS_PLOT, RESULTS = "README.md", "samples.png", "loss.png", "evaluation.json"
-ADAPTER = "pytorch_lora_weights.safetensors"
-COMPANIONS = (CARD, SAMPLES, LOSS_PLOT, RESULTS)
+COMPANIONS = (CARD, SAMPLES, LOSS_PLOT, RESULTS)  # they describe a pipeline, which loads without them
 TEMPLATE = Path(__file__).with_name("card_template.md")
 SEAL = "<!-- Generated card {}. Once edited, it is never overwritten. -->"
 MOST_CLASSES = 200
@@ -31,7 +43,8 @@ def literal(value: object) -> str:
 
 
 def sealed(text: str) -> str:
-    return f"{text}\n\n{SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:16])}\n"
+    checksum = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return f"{text}\n\n{SEAL.format(checksum)}\n"
 
 
 def was_edited(path: Path) -> bool:
@@ -39,88 +52,137 @@ def was_edited(path: Path) -> bool:
         return False
     text = path.read_text("utf-8", errors="replace")
     # A repo created on the Hub's website starts with a licence and nothing else.
-    blank = re.fullmatch(r"\s*(---\s*license: \S+\s*---)?\s*", text)
-    return not blank and text != sealed(text.rpartition("\n\n")[0])
+    if re.fullmatch(r"\s*(---\s*license: \S+\s*---)?\s*", text):
+        return False
+    return text != sealed(text.rpartition("\n\n")[0])
 
 
-def weight_files(model: Path) -> list[Path]:
-    """One whole set of a model's weights: the plain one, or else its first variant."""
-    files = sorted(model.glob("diffusion_pytorch_model*.safetensors"), key=lambda path: (path.name.count("."), path))
-    return [path for path in files if re.sub(r"\d{5}", "", path.name) == re.sub(r"\d{5}", "", files[0].name)]
-
-
-def weights_digest(folder: Path) -> str:
-    return digest_values([digest_file(path) for path in weight_files(folder / "transformer")])
-
-
-def count_parameters(model: Path) -> int:
+def count_parameters(model_folder: Path) -> int:
     count = 0
-    for path in weight_files(model):
+    for path in weight_files(model_folder):
         with safe_open(path, "np") as file:
             count += sum(math.prod(file.get_slice(key).get_shape()) for key in file.offset_keys())
     return count
 
 
-def current_results(folder: Path) -> list[dict[str, Any]]:
-    """The evaluations of these very weights; training on makes earlier ones void."""
-    results = read_json(folder / RESULTS) if (folder / RESULTS).exists() else []
-    digest = weights_digest(folder) if results else None
-    return [result for result in results if result["weights"] == digest]
+def example_arguments(index: Json, model: Json, training: Json) -> str:
+    """What the snippet calls the pipeline with. It shows nothing of the training data but class names."""
+    inputs = call_inputs(model, has_text_encoder=bool(index["text_encoder"][0]))
+    arguments = []
+    if "class_labels" in inputs:
+        arguments.append(f"class_labels={literal(model['class_names'][:4])}")
+    if "prompt" in inputs:
+        arguments.append(literal(training.get("example_prompt") or "a picture"))
+    if "prompt_embeds" in inputs:
+        prefixes = [""] if index["guidance_scale"] == 1 else ["", "negative_"]
+        for prefix in prefixes:
+            arguments.append(f"{prefix}prompt_embeds=torch.zeros(1, 1, {model['text_dim']})")
+            if model["pooled_dim"]:
+                arguments.append(f"{prefix}pooled_prompt_embeds=torch.zeros(1, {model['pooled_dim']})")
+    if "image" in inputs:
+        height, width = model["upsample_from"]
+        arguments.append(f"image=torch.zeros(1, {model['in_channels']}, {height}, {width})")
+    return ", ".join(arguments)
+
+
+def task_of(model: Json) -> str:
+    if model.get("upsample_from"):
+        return "image-to-image"
+    if model.get("text_dim"):
+        return "text-to-image"
+    return "unconditional-image-generation"
+
+
+def tags_of(model: Json, has_adapter: bool) -> list[str]:
+    tags = ["mmdit", "ddpm" if model.get("prediction_type") == "epsilon" else "flow-matching"]
+    if model.get("class_names"):
+        tags.append("class-conditional")
+    if has_adapter:
+        tags.append("lora")
+    return tags
+
+
+def dataset_id(name: str) -> str:
+    """The card's metadata wants an id for any data. A Hub id stays as it is."""
+    return re.sub(r"[^\w./-]+", "-", name, flags=re.ASCII).strip("-./")
+
+
+def eval_results(results: list[Json], task: str) -> list[EvalResult]:
+    return [
+        EvalResult(
+            task_type=task,
+            dataset_type=dataset_id(result["data"]),
+            dataset_name=result["data"],
+            metric_type=re.sub(r"\W+", "_", metric.lower()).strip("_"),
+            metric_value=value,
+            metric_name=f"{metric}, {result['num_samples']} samples",
+        )
+        for result in results
+        for metric, value in result["metrics"].items()
+    ]
+
+
+def pipeline_sections(folder: Path, training: Json) -> tuple[Json, Json]:
+    """The metadata and the template's values that only a pipeline has."""
+    index = read_record(folder / INDEX)
+    model = read_record(folder / "transformer" / "config.json")
+    classes = model.get("class_names") or []
+    results = current_results(folder)
+    has_adapter = (folder / ADAPTER).exists()
+    metadata = {
+        "pipeline_tag": task_of(model),
+        "tags": tags_of(model, has_adapter),
+        "eval_results": eval_results(results, task_of(model)) or None,
+    }
+    values = {
+        "index": index,
+        "model": model,
+        "parameters": count_parameters(folder / "transformer"),
+        "arguments": example_arguments(index, model, training),
+        "has_adapter": has_adapter,
+        "classes": classes[:MOST_CLASSES],
+        "more_classes": len(classes) - MOST_CLASSES,
+        "results": results,
+        "copies": folder_copies(folder),
+    }
+    return metadata, values
+
+
+def autoencoder_sections(folder: Path) -> tuple[Json, Json]:
+    metadata = {"pipeline_tag": "image-to-image", "tags": ["vae"]}
+    values = {"model": read_record(folder / "config.json"), "parameters": count_parameters(folder)}
+    return metadata, values
 
 
 def render(folder: Path, location: str | None = None) -> str:
-    """`location` is where the snippet loads from; by default the folder that the card lies in."""
-    is_pipeline = (folder / "model_index.json").exists()
-    model_folder = folder / "transformer" if is_pipeline else folder
-    model = read_json(model_folder / "config.json")
-    index = read_json(folder / "model_index.json") if is_pipeline else {}
-    training = index.get("training") or model.get("_training") or {}
-    classes, results = model.get("class_names") or [], current_results(folder) if is_pipeline else []
-    has_adapter = (folder / ADAPTER).exists()
-
-    arguments = [f"class_labels={literal(classes[:4])}"] if classes else []
-    if model.get("text_dim"):
-        embeds = f"prompt_embeds=torch.zeros(1, 1, {model['text_dim']})"
-        embeds += f", pooled_prompt_embeds=torch.zeros(1, {model['pooled_dim']})" * bool(model["pooled_dim"])
-        arguments = [literal(training.get("prompt", "a picture")) if index["text_encoder"][0] else embeds]
-    if small := model.get("upsample_from"):
-        arguments.append(f"image=torch.zeros(1, {model['in_channels']}, {small[0]}, {small[1]})")
-    task = "text-to-image" if model.get("text_dim") else "unconditional-image-generation"
-    process = "ddpm" if model.get("prediction_type") == "epsilon" else "flow-matching"
-    tags = ["mmdit", process, *["class-conditional"] * bool(classes), *["lora"] * has_adapter]
-    name = (location or "").rpartition("/")[2] or ("MMDiT" if is_pipeline else "Autoencoder")
-    metadata = ModelCardData(
-        library_name="diffusers",
-        pipeline_tag="image-to-image" if small or not is_pipeline else task,
-        tags=tags if is_pipeline else ["vae"],
-        license=training.get("license", "unknown"),
-        datasets=[training["dataset"]] if training.get("dataset") else None,
-        base_model=training.get("base_model"),
-        model_name=name,
-        eval_results=[
-            EvalResult(task, result["data"], result["data"], re.sub(r"\W+", "_", key.lower()).strip("_"), value,
-                       metric_name=f"{key}, {result['num_samples']} samples")
-            for result in results
-            for key, value in result["metrics"].items()
-        ] or None,
-    )  # fmt: skip
+    """`location` is the repo that the snippet loads from; by default the folder that the card lies in."""
+    training = training_record(folder)
+    if is_pipeline(folder):
+        name = "MMDiT"
+        metadata, values = pipeline_sections(folder, training)
+    else:
+        name = "Autoencoder"
+        metadata, values = autoencoder_sections(folder)
+    if location:
+        name = location.rpartition("/")[2]
+    if training.get("dataset"):
+        metadata["datasets"] = [training["dataset"]]
     card = ModelCard.from_template(
-        metadata,
+        ModelCardData(
+            library_name="diffusers",
+            license=training.get("license", "unknown"),
+            base_model=training.get("base_model"),
+            model_name=name,
+            **metadata,
+        ),
         template_path=str(TEMPLATE),
         plain=plain,
         name=name,
         location=literal(location or "."),
         is_local=location is None,
-        arguments=", ".join(arguments),
-        base=literal(training.get("base_model") or "BASE_MODEL") if has_adapter else None,
-        index=index,
-        model=model,
-        parameters=f"{count_parameters(model_folder):,}",
-        classes=classes[:MOST_CLASSES],
-        more_classes=len(classes) - MOST_CLASSES,
         training=training,
-        results=results,
-        pictures=[picture for picture in (SAMPLES, LOSS_PLOT) if (folder / picture).exists()],
+        pictures=shared_pictures(folder),
+        **values,
     )
     return sealed(re.sub(r"\n{3,}", "\n\n", card.content).strip())
 
@@ -129,3 +191,10 @@ def write_card(folder: Path) -> None:
     if not was_edited(folder / CARD):
         with atomically(folder / CARD) as partial:
             partial.write_text(render(folder), "utf-8")
+
+
+def set_license(folder: Path, license_id: str) -> None:
+    """Correct the licence of a saved model, in its record and in its card."""
+    if training_record(folder).get("license") != license_id:
+        store_license(folder, license_id)
+        write_card(folder)

@@ -1,149 +1,190 @@
-"""Uploads: only an allow-list, private unless asked otherwise, and retried."""
+"""Pushing a saved folder: in one commit, private unless asked otherwise, and retried."""
 
-import shutil
-import sys
+import json
 import tempfile
-import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import EntryNotFoundError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import get_session, hf_raise_for_status, validate_repo_id
 
 from ..errors import UserError
+from ..pipeline_mmdit import INDEX, Copies, folder_copies, reason_to_stay_private, variant_of
 from . import card
+from .files import CARD, generated_among, shared_files
 
 T = TypeVar("T")
 
-MODEL_FILES = ["config.json", "*model*.safetensors", "*model.safetensors.index*.json"]
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
-SHARED_FILES = [
-    *("model_index.json", "pipeline_mmdit.py", "transformer/modeling_mmdit.py", "scheduler/scheduler_config.json"),
-    *(f"{part}/{name}" for part in ("transformer", "vae", "text_encoder") for name in MODEL_FILES),
-    *(f"tokenizer/{name}" for name in [*TOKENIZER_FILES, "spiece.model", "vocab.json", "merges.txt"]),
-    *("config.json", "diffusion_pytorch_model.safetensors"),  # an autoencoder on its own
-    card.ADAPTER,
-    *card.COMPANIONS,
-]
 RETRY_SECONDS = (1, 2, 4, 8)
+PASSING_STATUSES = (408, 409, 412, 429)  # and all from 500
 
 
-def shared_files(folder: Path) -> list[str]:
-    found = {path for pattern in SHARED_FILES for path in folder.glob(pattern) if not path.name.startswith(".")}
-    return sorted(path.relative_to(folder).as_posix() for path in found)
+class CopiesError(UserError):
+    """A model that may copy its training images was about to become public."""
+
+
+@dataclass
+class Head:
+    """A repo's newest commit."""
+
+    sha: str | None
+    files: set[str]
+    private: bool
+
+
+def http_cause(error: BaseException) -> BaseException:
+    """The client wraps some of the server's refusals in other errors."""
+    if error.__cause__ is not None and not hasattr(error, "response"):
+        return error.__cause__
+    return error
 
 
 def status_of(error: BaseException) -> int | None:
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    response = getattr(http_cause(error), "response", None)
     return getattr(response, "status_code", None)
 
 
+def is_passing(error: BaseException) -> bool:
+    status = status_of(error)
+    return status is None or status >= 500 or status in PASSING_STATUSES
+
+
 class Repo:
-    def __init__(self, repo_id: str, public: bool = False, token: str | None = None) -> None:
-        validate_repo_id(repo_id)
-        self.id, self.public, self.token = repo_id, public, token or get_token()
+    def __init__(
+        self, repo_id: str, public: bool = False, token: str | None = None, allow_copies: bool = False
+    ) -> None:
+        try:
+            validate_repo_id(repo_id)
+        except HFValidationError as error:
+            raise UserError(f"{repo_id!r} cannot name a repo: {error}") from None
+        self.id = repo_id
+        self.public = public
+        self.allow_copies = allow_copies
+        self.token = token or get_token()
         if not self.token:
             raise UserError("Pushing needs a login: run `hf auth login`, or set HF_TOKEN.")
         self.api = HfApi(token=self.token)
 
+    def explained(self, error: Exception) -> UserError:
+        status = status_of(error)
+        reason = getattr(http_cause(error), "server_message", None)
+        if status == 401 or (status == 403 and not reason):
+            remedy = "log in with a token that may write there (`hf auth login`)"
+            message = f"The Hub refused access to {self.id} ({status}); {remedy}."
+        elif status == 403:  # a token that may not write, but also a full quota
+            message = f"The Hub refused the upload to {self.id} (403): {reason}"
+        else:
+            message = f"Could not push to {self.id}: {str(error) or type(error).__name__}"
+        return UserError(message.replace(str(self.token), "***"))
+
     def retried(self, action: Callable[[], T]) -> T:
         """The client itself does not retry creating a repo or committing."""
-        for pause in (*RETRY_SECONDS, None):
+        pauses = list(RETRY_SECONDS)
+        while True:
             try:
                 return action()
             except UserError:
                 raise
             except Exception as error:  # the transport's errors differ between versions of the client
-                status = status_of(error)
-                if status in (401, 403):
-                    remedy = "log in with a token that may write there (`hf auth login`)"
-                    raise UserError(f"The Hub refused access to {self.id} ({status}); {remedy}.") from None
-                if pause is None or (status and status < 500 and status not in (408, 409, 412, 429)):
-                    reason = str(error).replace(str(self.token), "***") or type(error).__name__
-                    raise UserError(f"Could not push to {self.id}: {reason}") from None
-                time.sleep(pause)
-        raise AssertionError("unreachable")
+                if not pauses or not is_passing(error):
+                    raise self.explained(error) from None
+                time.sleep(pauses.pop(0))
 
-    def check_visibility(self) -> Any:
-        info = self.api.model_info(self.id)
+    def check_copies(self, copies: Copies | None) -> None:
+        """Without `public`, `head` refuses a public repo, so this covers every way of becoming public."""
+        reason = reason_to_stay_private(copies)
+        if reason and self.public and not self.allow_copies:
+            raise CopiesError(reason)
+
+    def check_license(self, license_id: str) -> None:
+        """Ask the Hub now, which would otherwise refuse the first card. It alone has the list of ids."""
+
+        def validate() -> None:
+            # `ModelCard.validate` would do, but some versions of it ignore HF_ENDPOINT.
+            content = f"---\nlicense: {json.dumps(license_id)}\n---\n"
+            response = get_session().post(
+                f"{self.api.endpoint}/api/validate-yaml", json={"repoType": "model", "content": content}, timeout=60
+            )
+            if response.status_code == 400:
+                raise UserError(f"The Hub does not know --license {license_id}: {response.text}")
+            hf_raise_for_status(response)
+
+        self.retried(validate)
+
+    def head(self, revision: str | None = None) -> Head:
+        info = self.api.model_info(self.id, revision=revision)
         if not info.private and not self.public:
             raise UserError(
                 f"{self.id} exists and is public, so nothing was uploaded. To publish there, pass --hub_public"
                 " (in Python, private=False); or choose another name."
             )
-        return info
+        return Head(info.sha, {file.rfilename for file in info.siblings or []}, bool(info.private))
 
-    def prepare(self) -> None:
+    def prepare(self, say: Callable[[str], None]) -> None:
         """Create the repo, and find out now whether pushing to it will be allowed."""
         self.id = self.retried(lambda: self.api.create_repo(self.id, private=not self.public, exist_ok=True)).repo_id
-        if self.retried(self.check_visibility).private and self.public:
-            print(f"{self.id} exists and is private; it stays so until you change that on the Hub.", file=sys.stderr)
+        if self.retried(self.head).private and self.public:
+            say(f"{self.id} exists and is private; it stays so until you change that on the Hub.")
         # `create_repo` also succeeds on a repo that may only be read. This asks to upload, and uploads nothing.
-        probe = CommitOperationAdd("model_index.json", b"{}")
+        probe = CommitOperationAdd(INDEX, b"{}")
         self.retried(lambda: self.api.preupload_lfs_files(self.id, [probe]))
 
-    def card_was_edited_there(self) -> bool:
+    def read(self, name: str, head: Head, reader: Callable[[Path], T]) -> T:
+        """What `reader` makes of one of the repo's files."""
         with tempfile.TemporaryDirectory() as scratch:
-            try:
-                return card.was_edited(Path(self.api.hf_hub_download(self.id, card.CARD, cache_dir=scratch)))
-            except EntryNotFoundError as error:
-                if status_of(error) != 404:
-                    raise
-                return False
+            return reader(Path(self.api.hf_hub_download(self.id, name, revision=head.sha, cache_dir=scratch)))
 
-    def push(self, folder: Path, message: str | None = None, **commit_options: Any) -> str:
-        """Upload in one commit, so that the repo is never half of one version and half of another."""
+    def card_for(self, folder: Path, head: Head) -> dict[str, Path | bytes]:
+        """A card edited in the folder wins, then one edited on the Hub."""
+        if card.was_edited(folder / CARD):
+            return {CARD: folder / CARD}
+        if CARD in head.files and self.read(CARD, head, card.was_edited):
+            return {}
+        return {CARD: card.render(folder, self.id).encode()}
+
+    def push(
+        self,
+        folder: Path,
+        message: str | None = None,
+        *,
+        check: Callable[[Head], None] | None = None,
+        adds_variant: bool = False,
+        revision: str | None = None,
+        create_pr: bool = False,
+        commit_description: str | None = None,
+    ) -> str:
+        """Make the repo's generated files mirror the folder, and return the commit's address.
+
+        `check` may refuse the commit that would be replaced. With `adds_variant`, other variants' weights stay.
+        """
+        self.check_copies(folder_copies(folder))
+        files = shared_files(folder)
 
         def commit() -> str:
-            remote = {file.rfilename for file in self.check_visibility().siblings or []}
-            files: dict[str, Path | bytes] = {name: folder / name for name in shared_files(folder)}
-            if not card.was_edited(folder / card.CARD):
-                files[card.CARD] = card.render(folder, self.id).encode()
-                if card.CARD in remote and self.card_was_edited_there():
-                    del files[card.CARD]
-            # Left in place, these would describe or shadow the new weights.
-            stale = [name for name in remote - files.keys() if name.endswith(("safetensors.index.json", card.ADAPTER))]
-            operations: list[Any] = [
-                *(CommitOperationAdd(*file) for file in files.items()),
-                *map(CommitOperationDelete, stale),
-            ]
-            title = message or "Upload the model"
-            return self.api.create_commit(self.id, operations, commit_message=title, **commit_options).commit_url
+            head = self.head(revision)
+            if check:
+                check(head)
+            stale = generated_among(head.files) - files.keys()
+            if adds_variant:
+                stale = {name for name in stale if variant_of(name.rpartition("/")[2]) is None}
+                stale.discard(card.ADAPTER)
+            additions = [CommitOperationAdd(*file) for file in (files | self.card_for(folder, head)).items()]
+            for addition in additions:
+                # Given several, the client starts threads that keep the process alive while an upload hangs.
+                if addition.path_in_repo.endswith(".safetensors"):
+                    self.api.preupload_lfs_files(self.id, [addition], revision=revision, create_pr=create_pr)
+            return self.api.create_commit(
+                self.id,
+                [*additions, *map(CommitOperationDelete, sorted(stale))],
+                commit_message=message or "Upload the model",
+                commit_description=commit_description,
+                revision=revision,
+                create_pr=create_pr,
+                parent_commit=head.sha,  # if someone else commits meanwhile, this is refused and all is checked again
+            ).commit_url
 
         return self.retried(commit)
-
-
-class BackgroundPusher:
-    """Pushes checkpoints without holding training up. While one is under way, newer ones are passed over."""
-
-    def __init__(self, repo: Repo) -> None:
-        self.repo = repo
-        self.thread: threading.Thread | None = None
-
-    def offer(self, folder: Path, scratch: Path, message: str) -> None:
-        if self.thread and self.thread.is_alive():
-            return
-
-        def push() -> None:
-            try:
-                # The upload reads its files late, when the checkpoint may have been pruned.
-                for name in shared_files(folder):
-                    (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(folder / name, scratch / name)
-                if not folder.exists():
-                    raise FileNotFoundError("it was pruned while it was being copied")
-                self.repo.push(scratch, message)
-            except (UserError, OSError) as error:
-                print(f"\nCould not push {folder.name}; training goes on. {error}", file=sys.stderr)
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
-
-        self.thread = threading.Thread(target=push, daemon=True)
-        self.thread.start()
-
-    def wait(self) -> None:
-        if self.thread:
-            self.thread.join()

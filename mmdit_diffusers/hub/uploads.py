@@ -1,40 +1,161 @@
-"""A training run's pushes."""
+"""A training run's pushes: some checkpoints in the background, and the finished model within a time limit."""
 
+import logging
 import shlex
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
 
-from ..config.hub import HubConfig
+from ..config.hub import UNKNOWN_LICENSE, HubConfig
 from ..errors import UserError
+from ..pipeline_mmdit import folder_copies
 from ..storage import PARTIAL
-from .push import BackgroundPusher, Repo
+from . import card
+from .files import model_files, training_record
+from .owner import Owner, step_of
+from .push import CopiesError, Head, Repo
+
+logger = logging.getLogger(__name__)
+
+# The Hub keeps every pushed version, and counts them all against a quota. So pushes get rarer as a run goes on.
+STEP_GROWTH = 1.5  # a checkpoint is pushed once the run has this many times the steps of the last push,
+LONGEST_GAP_SECONDS = 12 * 3600  # or after this long
+# A stalled connection must not keep a rented machine running.
+LAST_PUSH_SECONDS = 600  # and as long as the model takes at this rate:
+SLOWEST_BYTES_PER_SECOND = 250_000
+
+
+def in_background(work: Callable[[], str | None]) -> Future[str | None]:
+    """On a thread that, unlike an executor's, does not keep the process alive."""
+    future: Future[str | None] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def copy_model(checkpoint: Path, target: Path) -> None:
+    """An upload reads its files late, when the checkpoint may have been pruned."""
+    companions = [name for name in card.COMPANIONS if (checkpoint / name).is_file()]
+    for name in [*model_files(checkpoint), *companions]:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(checkpoint / name, target / name)
+    if not checkpoint.exists():
+        raise FileNotFoundError("it was pruned while it was being copied")
 
 
 class Uploads:
-    """Does nothing without --push_to_hub, or before `prepare`, which only the first process calls."""
+    """Pushes nothing without --push_to_hub, or before `prepare`, which only the first process calls.
 
-    def __init__(self, config: HubConfig, folder: Path) -> None:
+    `say` may be called from another thread.
+    """
+
+    def __init__(self, config: HubConfig, folder: Path, say: Callable[[str], None] = logger.warning) -> None:
         self.config = config
         self.folder = folder
-        self.pusher: BackgroundPusher | None = None
+        self.say = say
+        self.owner: Owner | None = None
+        self.under_way: Future[str | None] | None = None
+        self.last_step = 0
+        self.last_time = time.monotonic()
+        self.has_held_back = False
+        self.has_given_up = False
 
-    def prepare(self) -> None:
-        if self.config.hub_model_id:
-            self.pusher = BackgroundPusher(
-                Repo(self.config.hub_model_id, self.config.hub_public, self.config.hub_token)
-            )
-            self.pusher.repo.prepare()
+    def prepare(self, run_id: str | None = None) -> None:
+        """Before the first step and the first save: find out whether the pushes will be allowed."""
+        config = self.config
+        if not config.hub_model_id:
+            return
+        repo = Repo(config.hub_model_id, config.hub_public, config.hub_token, config.allow_copies)
+        repo.check_license(config.license)
+        repo.prepare(self.say)
+        owner = Owner(repo, self.folder, run_id)
+        self.last_step = repo.retried(lambda: owner.check(repo.head()))
+        self.owner = owner
 
     def offer(self, checkpoint: Path) -> None:
-        if self.pusher:
-            self.pusher.offer(checkpoint, self.folder / f"{PARTIAL}push", f"Upload {checkpoint.name}")
+        """Start pushing this checkpoint, unless it is too soon, another is under way, or it must stay private."""
+        if not self.owner or (self.under_way and not self.under_way.done()):
+            return
+        step = step_of(training_record(checkpoint))
+        is_overdue = time.monotonic() - self.last_time >= LONGEST_GAP_SECONDS
+        if step < STEP_GROWTH * self.last_step and not is_overdue:
+            return
+        try:
+            self.owner.repo.check_copies(folder_copies(checkpoint))
+        except CopiesError as error:
+            if not self.has_held_back:
+                self.say(f"{checkpoint.name} was not pushed; training goes on. {error}")
+            self.has_held_back = True
+            return
+        self.last_step = step
+        self.last_time = time.monotonic()
+        self.under_way = in_background(lambda: self.push_checkpoint(checkpoint))
 
     def finish(self) -> None:
-        if not self.pusher:
+        """Give the finished model the licence that was asked for, and push it."""
+        if self.config.license != UNKNOWN_LICENSE:  # a run that was finished before has saved nothing this time
+            card.set_license(self.folder, self.config.license)
+        if not self.owner:
             return
-        folder, repo = self.folder, self.pusher.repo
-        self.pusher.wait()
         try:
-            print(f"Pushed: {repo.push(folder)}")
+            self.say(f"Pushed: {self.push_in_time()}")
+        except CopiesError as error:
+            private = shlex.join(["mmdit", "push", str(self.folder), "OWNER/ANOTHER_NAME"])
+            raise CopiesError(f"{error}\nThe model is saved. For a private repo, run: {private}") from None
         except UserError as error:
-            command = shlex.join(["mmdit", "push", str(folder), repo.id, *["--hub_public"] * repo.public])
+            command = self.push_command(self.owner.repo)
             raise UserError(f"{error}\nThe model is saved. To finish the push, run: {command}") from None
+
+    def push(self, folder: Path, message: str | None = None) -> str:
+        owner = self.owner
+        assert owner is not None
+
+        def check(head: Head) -> None:
+            if self.has_given_up:
+                raise UserError("The time for pushing is over.")
+            owner.check(head)
+
+        owner.will_send(folder)
+        return owner.repo.push(folder, message, check=check)
+
+    def push_checkpoint(self, checkpoint: Path) -> None:
+        scratch = self.folder / f"{PARTIAL}push"
+        try:
+            copy_model(checkpoint, scratch)
+            self.push(scratch, f"Upload {checkpoint.name}")
+        except (UserError, OSError) as error:
+            self.say(f"Could not push {checkpoint.name}; training goes on. {error}")
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def push_in_time(self) -> str | None:
+        def push_last() -> str:
+            if self.under_way:
+                wait([self.under_way])
+            return self.push(self.folder)
+
+        size = sum((self.folder / name).stat().st_size for name in model_files(self.folder))
+        limit = LAST_PUSH_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+        try:
+            return in_background(push_last).result(limit)
+        except TimeoutError:
+            raise UserError(f"The push did not end within {limit:.0f} seconds.") from None
+        finally:
+            self.has_given_up = True
+
+    def push_command(self, repo: Repo) -> str:
+        words = ["mmdit", "push", str(self.folder), repo.id]
+        if repo.public:
+            words.append("--hub_public")
+        if repo.allow_copies:
+            words.append("--allow_copies")
+        return shlex.join(words)

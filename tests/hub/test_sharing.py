@@ -185,7 +185,9 @@ def test_a_public_repo_needs_asking_for(trained, shapes, tmp_path, hub, repo):
     assert not hub.repos[f"{repo}_new"].private
 
 
-@pytest.mark.parametrize(("token", "message"), [(None, "needs a login"), ("hf_wrong", "401"), (READ_TOKEN, "403")])
+@pytest.mark.parametrize(
+    ("token", "message"), [(None, "needs a login"), ("hf_wrong", "401"), (READ_TOKEN, "403.*no write access")]
+)
 def test_access_is_checked_before_the_first_step(token, message, shapes, tmp_path, hub, repo, monkeypatch):
     hub.repos[repo] = Repository(private=True)
     monkeypatch.delenv("HF_TOKEN")
