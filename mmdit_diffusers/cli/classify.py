@@ -1,32 +1,36 @@
+"""`mmdit classify`: name the class of image files, or measure the accuracy on labelled data."""
+
 import numpy as np
-import torch
+from torch import Tensor
 
 from ..data.encoded import to_unit
 from ..data.images import Framing
 from ..data.load import check_usable, load, load_split, skip_report
 from ..evaluation.classification import best_classes
 from ..evaluation.generation import default_batch_size
+from ..pipeline import MMDiTPipeline
 from ..pipeline_mmdit import read_images
 from .flags import ClassifyFlags
 from .loading import framed_for, known_classes, mixed_precision, open_pipeline
 
 
-def run(flags: ClassifyFlags) -> None:
-    pipe = open_pipeline(flags.pipeline, flags.device)
-    flags, (channels, height, width) = framed_for(pipe, flags), pipe.image_shape
+def class_names_of(images: Tensor, pipe: MMDiTPipeline, flags: ClassifyFlags) -> list[str]:
+    batch_size = flags.batch_size or default_batch_size(pipe)
+    with mixed_precision(pipe, flags):
+        found = best_classes(pipe, images, flags.trials, batch_size, flags.seed)
+    names = pipe.class_names
+    return [names[index] for index in found]
 
-    def classify(images: torch.Tensor) -> list[str]:
-        with mixed_precision(pipe, flags):
-            found = best_classes(pipe, images, flags.trials, flags.batch_size or default_batch_size(pipe), flags.seed)
-        names = pipe.class_names
-        return [names[index] for index in found]
 
-    if flags.images:
-        framing = Framing((height, width), flags.center_crop, flags.background)
-        found = classify(read_images([framing.picture(path) for path in flags.images], channels))
-        print("\n".join(f"{path}\t{name}" for path, name in zip(flags.images, found, strict=True)))
-        return
+def classify_files(pipe: MMDiTPipeline, flags: ClassifyFlags) -> None:
+    channels, height, width = pipe.image_shape
+    framing = Framing((height, width), flags.center_crop, flags.background)
+    images = read_images([framing.picture(path) for path in flags.images], channels)
+    for path, name in zip(flags.images, class_names_of(images, pipe, flags), strict=True):
+        print(f"{path}\t{name}")
 
+
+def measure_accuracy(pipe: MMDiTPipeline, flags: ClassifyFlags) -> None:
     held_out = load_split(flags.data, flags, held_out=True)
     data = held_out or load(flags.data, flags)
     check_usable(data, flags)
@@ -34,7 +38,16 @@ def run(flags: ClassifyFlags) -> None:
     if data.skipped:
         print(skip_report(data))
     rows = np.sort(np.random.default_rng(0).permutation(len(data))[: flags.num_samples])
-    truth = [names[index] for index in data.conditions[rows]]
-    right = sum(map(str.__eq__, classify(to_unit(data.images[rows])), truth))
+    found = class_names_of(to_unit(data.images[rows]), pipe, flags)
+    right = sum(name == names[index] for name, index in zip(found, data.conditions[rows], strict=True))
     split = "the held-out split" if held_out else "the data, which has no held-out split"
     print(f"Accuracy: {right / len(rows):.3f} ({right:,} of {len(rows):,} images from {split})")
+
+
+def run(flags: ClassifyFlags) -> None:
+    pipe = open_pipeline(flags.pipeline, flags.device)
+    flags = framed_for(pipe, flags)
+    if flags.images:
+        classify_files(pipe, flags)
+    else:
+        measure_accuracy(pipe, flags)

@@ -17,13 +17,17 @@ from .flags import PipelineFlags
 Flags = TypeVar("Flags", bound=DataConfig)
 
 
+def usable_device(asked: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=asked or torch.accelerator.current_accelerator(check_available=True)).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"--device {asked} cannot be used: {error}") from error
+
+
 def open_pipeline(source: str, device: str | torch.device | None) -> MMDiTPipeline:
     logging.disable_progress_bar()
     hardware.keep_freed_memory()
-    try:
-        device = torch.empty(0, device=device or torch.accelerator.current_accelerator(check_available=True)).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"--device {device} cannot be used: {error}") from error
+    device = usable_device(device)
     pipe = MMDiTPipeline.from_pretrained(source).to(device)
     pipe.set_progress_bar_config(disable=True)
     return pipe
@@ -34,12 +38,10 @@ def mixed_precision(pipe: MMDiTPipeline, flags: PipelineFlags) -> AbstractContex
 
 
 def framed_for(pipe: MMDiTPipeline, flags: Flags) -> Flags:
+    """The flags, with the size and channels that the pipeline takes."""
     channels, *size = pipe.image_shape
-    if (
-        flags.resolution[:1] not in ([], size[:1])
-        or flags.resolution[-1:] not in ([], size[1:])
-        or flags.channels not in (None, channels)
-    ):
+    asked = flags.resolution or size  # one number stands for both sides
+    if [asked[0], asked[-1]] != size or flags.channels not in (None, channels):
         raise UserError(f"The pipeline sets the size ({size}) and channels ({channels}); leave those flags out.")
     return replace(flags, resolution=size, channels=channels)
 

@@ -1,50 +1,83 @@
 """Recognising images with the generator: the true class denoises an image best (Li et al. 2023)."""
 
-from typing import Any
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ..errors import UserError
-from ..objectives.denoising import shrink
-from ..pipeline_mmdit import add_noise, encode_images
+from ..modeling_mmdit import MMDiTTransformer2DModel
+from ..pipeline_mmdit import MMDiTPipeline, add_noise, encode_images, shrink, upsampler_input
 
 # Where the class matters most: with less noise the image speaks for itself, and with more little of it is left.
-FLOW_TIMESTEPS, DDPM_TIMESTEPS = (300, 800), (130, 530)
+TIMESTEP_RANGES = {"flow_prediction": (300, 800), "epsilon": (130, 530)}
+
+
+@dataclass
+class Trial:
+    """One way of noising an image. All images and classes get the same."""
+
+    timestep: Tensor  # ()
+    noise: Tensor  # (C, H, W)
+    small_noise: Tensor | None  # (C, h, w), for an upsampler's small picture
+
+
+def plan_rounds(model: MMDiTTransformer2DModel, count: int, seed: int, device: torch.device) -> list[list[Trial]]:
+    """`count` trials, two to a round. The two have opposite noise, whose luck cancels."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def opposite_pairs(size: tuple[int, ...]) -> list[Tensor]:
+        noises = torch.randn(math.ceil(count / 2), model.config.in_channels, *size, generator=generator).to(device)
+        return [signed for noise in noises for signed in (noise, -noise)]
+
+    low, high = TIMESTEP_RANGES[model.config.prediction_type]
+    timesteps = (low + (high - low) * (torch.arange(count, device=device) + 0.5) / count).round()
+    noises = opposite_pairs(model.trained_size)
+    small_size = model.config.upsample_from
+    small_noises = opposite_pairs(small_size) if small_size else [None] * count
+    trials = [Trial(timesteps[index], noises[index], small_noises[index]) for index in range(count)]
+    # The noisiest go first: alone they tell classes apart best, so they are the least likely to drop the right one.
+    return [trials[start : start + 2] for start in reversed(range(0, count, 2))]
+
+
+def denoising_error(model: MMDiTTransformer2DModel, data: Tensor, labels: Tensor, trial: Trial) -> Tensor:
+    """(B,): the training loss of each of `data` (B, C, H, W), given its label."""
+    inputs = {"class_labels": labels}
+    if trial.small_noise is not None:
+        inputs["low_resolution"] = upsampler_input(shrink(data, model.config.upsample_from), trial.small_noise)
+    noisy = add_noise(data, trial.noise, model.noise_levels(trial.timestep))
+    prediction = model(noisy, trial.timestep, **inputs).sample
+    return (prediction - model.target(data, trial.noise)).square().mean((1, 2, 3))
+
+
+def knock_out(model: MMDiTTransformer2DModel, data: Tensor, rounds: list[list[Trial]], batch_size: int) -> Tensor:
+    """(B,). Each round ends the worse half of an image's classes, down to two, so most trials go to close calls."""
+    classes = len(model.config.class_names)
+    candidates = torch.arange(classes, device=data.device).expand(len(data), -1)  # (B, classes left)
+    errors = data.new_zeros(candidates.shape)
+    for trials in rounds:
+        left = candidates.shape[1]
+        for pairs in torch.arange(candidates.numel(), device=data.device).split(batch_size):
+            rows = pairs // left
+            columns = pairs % left
+            for trial in trials:
+                errors[rows, columns] += denoising_error(model, data[rows], candidates[rows, columns], trial)
+        errors, kept = errors.topk(max(2, math.ceil(left / 2)), largest=False)
+        candidates = candidates.gather(1, kept)
+    return candidates[:, 0]
 
 
 @torch.no_grad()
-def best_classes(pipe: Any, images: Tensor, trials: int, batch_size: int, seed: int = 0) -> Tensor:
-    """The id of the class that best denoises each image in [0, 1]. All get the same noise.
-
-    Each round of two trials ends the worse half of an image's classes, down to two, so most trials go to close calls.
-    """
-    model, device, classes = pipe.transformer, pipe.device, len(pipe.class_names)
-    if classes < 2 or model.config.jump_embedding:
+def best_classes(pipe: MMDiTPipeline, images: Tensor, trials: int, batch_size: int, seed: int = 0) -> Tensor:
+    """(N,): the id of the class that best denoises each of `images`, (N, C, H, W) in [0, 1]."""
+    model = pipe.transformer
+    if len(pipe.class_names) < 2 or model.config.jump_embedding:
         raise UserError("Classifying needs an undistilled model with at least two classes.")
-    flow = model.config.prediction_type == "flow_prediction"
-    low, high = FLOW_TIMESTEPS if flow else DDPM_TIMESTEPS
-    timesteps = (low + (high - low) * (torch.arange(trials, device=device) + 0.5) / trials).round()
-    shape = (model.config.in_channels, *model.trained_size)
-    noises = torch.randn((trials + 1) // 2, *shape, generator=torch.Generator().manual_seed(seed)).to(device)
-    noises = torch.stack([noises, -noises], 1).flatten(0, 1)  # in opposite pairs, whose luck cancels
-    # The noisiest go first: alone they tell classes apart best, so they are the least likely to drop the right one.
-    rounds = list(zip(timesteps.split(2), noises.split(2), strict=True))[::-1]
+    rounds = plan_rounds(model, trials, seed, pipe.device)
     found = []
     for part in tqdm(images.split(batch_size), "Classifying", leave=False, delay=2):
-        data = encode_images(pipe.vae, part.to(device) * 2 - 1)
-        extra = {"low_resolution": shrink(data, small)} if (small := model.config.upsample_from) else {}
-        left, errors = torch.arange(classes, device=device).expand(len(data), -1), data.new_zeros(len(data), classes)
-        for round_timesteps, round_noises in rounds:
-            for pairs in torch.arange(left.numel(), device=device).split(batch_size):
-                rows, places = pairs // left.shape[1], pairs % left.shape[1]
-                clean, inputs = data[rows], {key: value[rows] for key, value in extra.items()}
-                for timestep, noise in zip(round_timesteps, round_noises, strict=False):
-                    noisy = add_noise(clean, noise, model.noise_levels(timestep))
-                    prediction = model(noisy, timestep, left[rows, places], **inputs).sample
-                    errors[rows, places] += (prediction - (noise - clean if flow else noise)).square().mean((1, 2, 3))
-            errors, kept = errors.topk(max(2, -(-left.shape[1] // 2)), largest=False)
-            left = left.gather(1, kept)
-        found.append(left[:, 0].cpu())
+        data = encode_images(pipe.vae, part.to(pipe.device) * 2 - 1)
+        found.append(knock_out(model, data, rounds, batch_size).cpu())
     return torch.cat(found)

@@ -1,19 +1,23 @@
-"""Generating many images in batches."""
+"""From data to the arguments of a pipeline's call, and generating many images in batches."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from ..data.cache import Dataset
 from ..data.encoded import to_unit
+from ..errors import UserError
 from ..hardware import efficient_batch
-from ..objectives.denoising import shrink
+from ..pipeline_mmdit import MMDiTPipeline, shrink
+
+CallArguments = dict[str, Any]  # keywords of `MMDiTPipeline.__call__`
 
 
-def default_batch_size(pipe: Any) -> int:
+def default_batch_size(pipe: MMDiTPipeline) -> int:
     return efficient_batch(pipe.transformer, pipe.transformer.trained_size, pipe.device)
 
 
@@ -23,22 +27,50 @@ def generators(seed: int, places: Sequence[int] | np.ndarray) -> list[torch.Gene
     return [torch.Generator().manual_seed(int(value)) for value in seeds]
 
 
+def call_arguments(pipe: MMDiTPipeline, conditions: Sequence[str], small: Tensor | None = None) -> CallArguments:
+    """Ask for one image for each of `conditions`: class names or prompts, whichever the pipeline follows, if any.
+
+    An upsampler is also given `small`, (B, C, h, w) in [0, 1].
+    """
+    if "prompt_embeds" in pipe.inputs:
+        raise UserError("This pipeline has no text encoder, so it can only be called in Python, with `prompt_embeds`.")
+    arguments: CallArguments = {name: list(conditions) for name in pipe.inputs if name != "image"}
+    if "image" in pipe.inputs and small is not None:
+        arguments["image"] = small
+    return arguments or {"num_images_per_prompt": len(conditions)}
+
+
+def row_arguments(pipe: MMDiTPipeline, data: Dataset, rows: Sequence[int] | np.ndarray) -> CallArguments:
+    """Ask for one image for each of `rows`, with the same class, caption or small picture."""
+    values = data.captions or data.class_names or [""]
+    conditions = [values[index] for index in data.conditions[rows]]
+    if "class_labels" in pipe.inputs:  # a held-out split may have a class that training lacks
+        names = pipe.class_names
+        known = set(names)
+        conditions = [name if name in known else names[0] for name in conditions]
+    small = None
+    if "image" in pipe.inputs:
+        small = shrink(to_unit(data.images[rows]), pipe.transformer.config.upsample_from)
+    return call_arguments(pipe, conditions, small)
+
+
 def generate_like(
-    pipe: Any, data: Dataset, rows: np.ndarray, seed: int, first: int = 0, batch_size: int | None = None, **call: Any
+    pipe: MMDiTPipeline,
+    data: Dataset,
+    rows: np.ndarray,
+    seed: int,
+    first: int = 0,
+    batch_size: int | None = None,
+    **call: Any,
 ) -> np.ndarray:
-    """uint8 (N, H, W, C): for each of `rows`, an image with the same class, caption or small picture."""
-    conditions, values = data.conditions, data.captions or data.class_names or []
-    batch_size, batches, known = batch_size or default_batch_size(pipe), [], set(pipe.class_names)
+    """uint8 (N, H, W, C): an image like each of `rows`. `first` is the place of the first, which decides its noise."""
+    if not len(rows):
+        return data.images[:0]
+    batch_size = batch_size or default_batch_size(pipe)
+    batches = []
     for start in tqdm(range(0, len(rows), batch_size), "Generating", leave=False, delay=2):
         part = rows[start : start + batch_size]
-        asked: dict[str, Any] = {"num_images_per_prompt": len(part)}
-        if pipe.transformer.config.text_dim:
-            asked = {"prompt": [values[index] for index in conditions[part]]}
-        elif known:  # a held-out split may have a class that training lacks
-            asked = {"class_labels": [values[index] if values[index] in known else 0 for index in conditions[part]]}
-        if small := pipe.transformer.config.upsample_from:
-            asked |= {"image": shrink(to_unit(data.images[part]), small), "num_images_per_prompt": 1}
         noise = generators(seed, range(first + start, first + start + len(part)))
-        images = pipe(**asked, **call, generator=noise, output_type="pt").images
+        images = pipe(**row_arguments(pipe, data, part), **call, generator=noise, output_type="pt").images
         batches.append((images * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy())
-    return np.concatenate(batches) if batches else data.images[:0]
+    return np.concatenate(batches)
