@@ -81,19 +81,15 @@ def test_the_default_grid_has_a_row_for_each_class(pipeline, tmp_path):
     assert Image.open(tmp_path / "steps.gif").n_frames == 4
 
 
-def test_single_files_are_never_overwritten_and_names_win_over_ids(pipeline, tmp_path):
-    for label, batch_size in (("7", 1), ("2", 2)):
-        mmdit(
-            "sample",
-            pipeline,
-            output=tmp_path,
-            class_labels=label,
-            num_images=2,
-            batch_size=batch_size,
-            mixed_precision="no",
-        )
-    images = np.stack([Image.open(path) for path in sorted(tmp_path.iterdir())]).astype(int)
-    assert images.shape == (4, 8, 8, 3) and np.abs(images[:2] - images[2:]).max() <= 1
+def test_new_numbers_get_new_noise_and_names_win_over_ids(pipeline, tmp_path):
+    for _ in range(2):
+        mmdit("sample", pipeline, output=tmp_path / "twice", class_labels="7", num_images=2, mixed_precision="no")
+    mmdit("sample", pipeline, output=tmp_path / "once", class_labels="2", num_images=4, mixed_precision="no")
+    twice, once = (
+        np.stack([Image.open(path) for path in sorted((tmp_path / name).iterdir())]).astype(int)
+        for name in ("twice", "once")
+    )
+    assert len(np.unique(twice, axis=0)) == 4 and np.abs(twice - once).max() <= 1
 
 
 def test_inpainting_from_the_command_line(pipeline, shapes, tmp_path):
