@@ -4,12 +4,16 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 PARTIAL = ".partial-"
+RETRY_SECONDS = (0.05, 0.2, 0.5, 1, 2, 4)
+
+Json = Any  # what the json module reads and writes
 
 
 def flush(path: Path) -> None:
@@ -22,8 +26,19 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def rename(source: Path, target: Path) -> Path:
+    """Windows refuses while a viewer or a virus scanner has either open, which seldom lasts."""
+    for pause in RETRY_SECONDS:
+        try:
+            return source.replace(target)
+        except PermissionError:
+            time.sleep(pause)
+    return source.replace(target)
+
+
 def remove(path: Path) -> None:
-    if path.is_dir():
+    """A link is removed itself, never what it points to."""
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -33,7 +48,7 @@ def discard(path: Path) -> None:
     """Delete a folder so that it is never seen partly deleted under its own name."""
     aside = path.with_name(PARTIAL + path.name)
     remove(aside)
-    remove(path.rename(aside))
+    remove(rename(path, aside))
 
 
 @contextmanager
@@ -46,17 +61,17 @@ def atomically(path: Path) -> Iterator[Path]:
         yield partial
         for part in [*partial.rglob("*"), partial]:
             flush(part)
-        partial.replace(path)
+        rename(partial, path)
         flush(path.parent)
     finally:
         remove(partial)
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> Json:
     return json.loads(path.read_bytes())
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Json) -> None:
     with atomically(path) as partial:
         partial.write_text(json.dumps(value, indent=1) + "\n")
 
@@ -66,5 +81,5 @@ def digest_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def digest_values(*values: Any) -> str:
+def digest_values(*values: Json) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:20]
