@@ -10,6 +10,8 @@ import torch
 from accelerate import Accelerator
 from diffusers import EMAModel, FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
 from harness import progress_of, report, train
+from mmdit_diffusers.training.optimizer import Optimizer
+from mmdit_diffusers.training.step import Step
 from peers import Stock
 from quality import run_peer
 from scoring import DEVICE, PRECISION, Scorer
@@ -18,8 +20,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel, hardware
 from mmdit_diffusers.convert import TUTORIAL_CONFIG
 from mmdit_diffusers.objectives.denoising import Denoising
-from mmdit_diffusers.training.optimizer import Optimizer
-from mmdit_diffusers.training.step import Step
 
 ARTICLE_SHAPE = [256, 8, 4, 64, 8]
 

@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api import train
     from .modeling_mmdit import MMDiTTransformer2DModel
     from .pipeline import MMDiTPipeline
 
-__all__ = ["MMDiTPipeline", "MMDiTTransformer2DModel"]
-_HOMES = {"MMDiTPipeline": ".pipeline", "MMDiTTransformer2DModel": ".modeling_mmdit"}
+__all__ = ["MMDiTPipeline", "MMDiTTransformer2DModel", "train"]
+_HOMES = {"MMDiTPipeline": ".pipeline", "MMDiTTransformer2DModel": ".modeling_mmdit", "train": ".api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from accelerate.state import AcceleratorState
 from diffusers import AutoencoderKL, FlowMatchEulerDiscreteScheduler
 from PIL import Image
 from safetensors.torch import load
@@ -124,8 +124,12 @@ def words(**flags):
 
 
 def mmdit(*arguments, **flags):
-    AcceleratorState._reset_state(reset_partial_state=True)  # accelerate expects one run in a process
-    main([*map(str, arguments), *words(**flags)])
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        main([*map(str, arguments), *words(**flags)])
+    finally:  # the command takes the process for its own
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def train_words(output, data, steps=6, **flags):

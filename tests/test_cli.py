@@ -39,8 +39,12 @@ def test_a_config_file_means_what_the_same_flags_mean(tmp_path):
     text += "random-flip: true\r\nseed: 1\r\nvae:\r\n"
     (tmp_path / "run.yaml").write_text(text)
     flags = parse("train", ["--seed", "2", "--config", str(tmp_path / "run.yaml")])
-    assert (flags.learning_rate, flags.mixed_precision, flags.resolution) == (1e-3, "no", [8, 12])
-    assert (flags.random_flip, flags.seed, flags.vae) == (True, 2, None)
+    assert (flags.optimization.learning_rate, flags.device.mixed_precision, flags.data.resolution) == (
+        1e-3,
+        "no",
+        [8, 12],
+    )
+    assert (flags.optimization.random_flip, flags.optimization.seed, flags.model.vae) == (True, 2, None)
     (tmp_path / "run.yaml").write_text("learning_rat: 1")
     with pytest.raises(SystemExit, match="`learning_rat` is not a flag"):
         mmdit("train", config=tmp_path / "run.yaml")

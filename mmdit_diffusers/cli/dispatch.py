@@ -1,6 +1,5 @@
 """The `mmdit` command. Nothing heavy is imported until the flags have been read."""
 
-import dataclasses
 import gc
 import io
 import sys
@@ -12,13 +11,13 @@ from typing import Any
 import yaml
 from simple_parsing import ArgumentParser
 
-from ..config.training import TrainFlags
+from ..config.training import TrainConfig
 from ..errors import UserError
 from . import flags
 
 # Each name is also a module of this package, whose `run` takes these flags.
 COMMANDS: dict[str, type] = {
-    "train": TrainFlags,
+    "train": TrainConfig,
     "sample": flags.SampleFlags,
     "inspect": flags.InspectFlags,
     "evaluate": flags.EvaluateFlags,
@@ -36,7 +35,7 @@ def config_arguments(path: Path) -> list[str]:
         raise UserError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold lines of the form `flag: value`.")
-    known = {field.name for field in dataclasses.fields(TrainFlags)} - {"config"}
+    known = TrainConfig.flag_names()
     words = []
     for key, value in settings.items():
         name = key.lstrip("-").replace("-", "_")

@@ -1,28 +1,45 @@
-"""The settings of a run."""
+"""What a run was asked to do, in sections. The flags stay flat.
 
-from dataclasses import dataclass, field
+simple-parsing takes each field's help from the comment above it.
+"""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self, get_type_hints
 
 from ..errors import UserError
 from .checks import check_range
+from .conversion import convert
 from .data import DataConfig
 from .hub import HubConfig
 
 Preset = Literal["micro", "tiny", "mini", "small", "base", "large", "xl", "xxl", "tutorial", "dit"]
 Precision = Literal["no", "bf16", "fp16"]
 
+DEFAULT_MINUTES = 10
+ARCHITECTURE_FLAGS = ("preset", "dual_stream", "patch_size", "text_encoder", "vae", "upsample_from")
+
 
 @dataclass(kw_only=True)
-class TrainFlags(HubConfig, DataConfig):
-    """Train a model, or carry on the run that --output_dir holds."""
+class Section:
+    def __post_init__(self) -> None:
+        for name, annotation in get_type_hints(type(self)).items():
+            setattr(self, name, convert(name, getattr(self, name), annotation))
+
+
+@dataclass(kw_only=True)
+class TrainingDataConfig(DataConfig):
+    """The images, and how they are read."""
 
     # Your images, in any supported layout. Default: the bundled digits.
     train_data_dir: Path | None = None
-    # The run's folder, which ends as the loadable pipeline.
-    output_dir: Path = Path("runs/mmdit")
-    # A YAML file of flags; those on the command line win.
-    config: Path | None = None
+
+
+@dataclass(kw_only=True)
+class BudgetConfig(Section):
+    """How long to train. Whichever runs out first ends the run."""
 
     # Wall clock for the whole run, start-up included. Default: 10 when no other budget is given.
     max_train_minutes: float | None = None
@@ -30,6 +47,18 @@ class TrainFlags(HubConfig, DataConfig):
     max_train_steps: int | None = None
     # A budget in passes over the data.
     num_train_epochs: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "max_train_minutes num_train_epochs", 0, above=True)
+        check_range(self, "max_train_steps", 1)
+        if not (self.max_train_minutes or self.max_train_steps or self.num_train_epochs):
+            self.max_train_minutes = DEFAULT_MINUTES
+
+
+@dataclass(kw_only=True)
+class ModelConfig(Section):
+    """What is trained."""
 
     # What is learnt: rectified flow, DDPM noise prediction, or an autoencoder.
     objective: Literal["flow", "ddpm", "vae"] = "flow"
@@ -56,6 +85,37 @@ class TrainFlags(HubConfig, DataConfig):
     # The adapter's scale is this divided by the rank. Default: the rank.
     lora_alpha: int | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "patch_size max_sequence_length upsample_from rank lora_alpha", 1)
+        if self.rank and not self.pretrained_model_name_or_path:
+            raise UserError("--rank needs --pretrained_model_name_or_path.")
+        if self.lora_alpha and not self.rank:
+            raise UserError("--lora_alpha needs --rank.")
+        if self.pretrained_model_name_or_path:
+            self.refuse_beside("a base model", *ARCHITECTURE_FLAGS, "distill_from")
+        if self.distill_from:
+            self.refuse_beside("--distill_from", *ARCHITECTURE_FLAGS, "objective")
+        if self.objective == "vae":
+            self.refuse_beside("--objective vae", *ARCHITECTURE_FLAGS, "pretrained_model_name_or_path")
+        if self.upsample_from:
+            self.refuse_beside("--upsample_from", "vae")
+
+    def refuse_beside(self, what: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) != getattr(ModelConfig, name):
+                raise UserError(f"--{name} cannot be combined with {what}; leave one of them out.")
+
+    @property
+    def base(self) -> str | None:
+        """The pipeline that the run starts from."""
+        return self.pretrained_model_name_or_path or self.distill_from
+
+
+@dataclass(kw_only=True)
+class OptimizationConfig(Section):
+    """How it is trained."""
+
     # Images for each process and accumulation step. Default: from the device and the budget.
     train_batch_size: int | None = None
     # Batches whose gradients make one optimizer step.
@@ -71,17 +131,40 @@ class TrainFlags(HubConfig, DataConfig):
     # Decides the initial weights, the data order and the noise.
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "learning_rate max_grad_norm", 0, above=True)
+        check_range(self, "train_batch_size gradient_accumulation_steps", 1)
+        check_range(self, "condition_dropout", 0, 1)
+        check_range(self, "seed", 0, 2**63)
+
+
+@dataclass(kw_only=True)
+class DeviceConfig(Section):
+    """How the hardware is used. A run may resume with other values."""
+
     # Default: bf16 where it is native, fp16 on older GPUs, otherwise none.
     mixed_precision: Precision | None = None
     # Recompute activations to save memory. Default: on from --preset xl.
     gradient_checkpointing: bool | None = None
-    # Use torch.compile. Default: on a CUDA device, for runs long enough to repay it.
+    # Use torch.compile. Default: on a CUDA device, for runs long enough to repay it, if it passes a trial.
     compile: bool | None = None
-    # Replay the whole step as a CUDA graph. Default: on one CUDA device without accumulation.
+    # Replay each step as CUDA graphs. Default: on CUDA devices, below --preset xl, if they pass a trial.
     cuda_graph: bool | None = None
     # CPU threads for each process. Default: the machine's cores, shared among its processes.
     num_threads: int | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "num_threads", 1)
+
+
+@dataclass(kw_only=True)
+class OutputConfig(Section):
+    """What the run saves and shows."""
+
+    # The run's folder, which ends as the loadable pipeline.
+    output_dir: Path = Path("runs/mmdit")
     # Steps between checkpoints. Default: about every minute, less often when saving is slow.
     checkpointing_steps: int | None = None
     # Checkpoints to keep.
@@ -90,7 +173,7 @@ class TrainFlags(HubConfig, DataConfig):
     resume_from_checkpoint: str = "latest"
     # Draw a grid of samples at each checkpoint.
     previews: bool = True
-    # The prompts of previews. Default: captions from the data.
+    # The prompts of previews; the first also goes into the card. Default: captions from the data, which do not.
     validation_prompts: list[str] = field(default_factory=list)
     # Steps between measurements of held-out loss and Frechet distance.
     validation_steps: int | None = None
@@ -100,31 +183,45 @@ class TrainFlags(HubConfig, DataConfig):
     report_to: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        DataConfig.__post_init__(self)
-        HubConfig.__post_init__(self)
-        check_range(self, "max_train_minutes num_train_epochs learning_rate max_grad_norm", 0, above=True)
-        check_range(self, "max_train_steps patch_size max_sequence_length upsample_from rank lora_alpha", 1)
-        check_range(self, "train_batch_size gradient_accumulation_steps num_threads", 1)
+        super().__post_init__()
         check_range(self, "checkpointing_steps checkpoints_total_limit validation_steps", 1)
-        check_range(self, "condition_dropout", 0, 1)
-        check_range(self, "seed", 0, 2**63)
-        if not (self.max_train_minutes or self.max_train_steps or self.num_train_epochs):
-            self.max_train_minutes = 10
-        needs = [("rank", "pretrained_model_name_or_path"), ("lora_alpha", "rank")]
-        for name, other in needs:
-            if getattr(self, name) and not getattr(self, other):
-                raise UserError(f"--{name} needs --{other}.")
-        shape = "preset dual_stream patch_size text_encoder vae upsample_from"
-        self.refuse_beside(self.pretrained_model_name_or_path, "a base model", f"{shape} distill_from")
-        self.refuse_beside(self.distill_from, "--distill_from", f"{shape} objective")
-        self.refuse_beside(self.objective == "vae", "--objective vae", f"{shape} pretrained_model_name_or_path")
-        self.refuse_beside(self.upsample_from, "--upsample_from", "vae")
 
-    def refuse_beside(self, present: object, what: str, names: str) -> None:
-        for name in names.split() if present else []:
-            if getattr(self, name) != getattr(TrainFlags, name):
-                raise UserError(f"--{name} cannot be combined with {what}; leave one of them out.")
 
-    @property
-    def base(self) -> str | None:
-        return self.pretrained_model_name_or_path or self.distill_from
+@dataclass(kw_only=True)
+class TrainConfig:
+    """Train a model, or carry on the run that --output_dir holds."""
+
+    # A YAML file of flags; those on the command line win.
+    config: Path | None = None
+
+    data: TrainingDataConfig = field(default_factory=TrainingDataConfig)
+    budget: BudgetConfig = field(default_factory=BudgetConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    optimization: OptimizationConfig = field(default_factory=OptimizationConfig)
+    device: DeviceConfig = field(default_factory=DeviceConfig)
+    output: OutputConfig = field(default_factory=OutputConfig)
+    hub: HubConfig = field(default_factory=HubConfig)
+
+    @classmethod
+    def sections(cls) -> dict[str, type]:
+        return {name: kind for name, kind in get_type_hints(cls).items() if is_dataclass(kind)}  # type: ignore[misc]
+
+    @classmethod
+    def flag_names(cls) -> list[str]:
+        return [flag.name for section in cls.sections().values() for flag in fields(section)]
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, object]) -> Self:
+        """From flat names, as `train` takes them."""
+        known = cls.flag_names()
+        for name in flags:
+            if name not in known:
+                similar = difflib.get_close_matches(name, known, 1)
+                remedy = f"did you mean `{similar[0]}`?" if similar else "`mmdit train --help` lists them."
+                raise UserError(f"There is no flag `{name}`; {remedy}")
+        sections = {}
+        for section_name, section in cls.sections().items():
+            annotations = get_type_hints(section)
+            given = {name: convert(name, flags[name], annotations[name]) for name in flags if name in annotations}
+            sections[section_name] = section(**given)
+        return cls(**sections)

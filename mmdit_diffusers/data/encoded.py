@@ -40,6 +40,11 @@ def to_unit(pixels: np.ndarray | Tensor) -> Tensor:
     return (pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)).permute(0, 3, 1, 2) / 255
 
 
+def to_bytes(images: Tensor) -> np.ndarray:
+    """The inverse of `to_unit`."""
+    return (images * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+
+
 def fill(
     path: Path, shape: tuple[int, ...], ends: list[int], compute: Callable[[int], Tensor], what: str
 ) -> np.ndarray:

@@ -4,12 +4,13 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from ..data.batches import Batch, Draws
+from ..data.draws import Draws
+from ..data.fields import Batch
 
 
 class Objective(Protocol):
     def draw(self, batch: Batch, draws: Draws) -> Batch:
-        """Add everything random, so that `loss` can be split into parts or replayed as a CUDA graph."""
+        """Add everything random, so that `losses` can be run in parts or replayed as a CUDA graph."""
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The mean over the batch."""
+    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        """Named means over the batch. Their sum is minimised."""

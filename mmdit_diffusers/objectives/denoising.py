@@ -1,13 +1,15 @@
 """Rectified flow and DDPM: predict the velocity, or the noise, of a noised image."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.batches import Batch, Draws
+from ..data.draws import Draws
+from ..data.fields import Batch
+from ..modeling_mmdit import MMDiTTransformer2DModel
 from ..pipeline_mmdit import UPSAMPLER_NOISE, add_noise
 
 
@@ -15,26 +17,32 @@ def shrink(images: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(images, tuple(size), mode="bilinear", antialias=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Denoising:
-    noise_levels: Callable[[Tensor], tuple[Tensor, Tensor]]
-    flow: bool
+    process: MMDiTTransformer2DModel  # asked only how data and noise mix; `losses` is handed the weights to use
     logit_mean: float | None = None  # of a logit-normal sigma (Esser et al. 2024, section 3.1); None is uniform
-    upsample_from: Sequence[int] | None = None
+
+    def timesteps(self, uniform: Tensor) -> Tensor:
+        if self.process.config.prediction_type == "epsilon":
+            return (1000 * uniform).floor().clamp(max=999)
+        if self.logit_mean is None:
+            return 1000 * uniform
+        normal = torch.erfinv(2 * uniform - 1) * 2**0.5
+        return 1000 * torch.sigmoid(normal + self.logit_mean)
 
     def draw(self, batch: Batch, draws: Draws) -> Batch:
-        time = draws.stratified()
-        if self.flow and self.logit_mean is not None:
-            time = torch.sigmoid(torch.erfinv(2 * time - 1) * 2**0.5 + self.logit_mean)
-        timestep = 1000 * time if self.flow else (1000 * time).floor().clamp(max=999)
-        batch = batch | {"timestep": timestep, "noise": draws.normal(batch["data"])}
-        if self.upsample_from:
-            small = shrink(batch["data"], self.upsample_from)
+        batch = dict(batch)
+        batch["timestep"] = self.timesteps(draws.stratified())
+        batch["noise"] = draws.normal(batch["data"])
+        if small_size := self.process.config.upsample_from:
+            small = shrink(batch["data"], small_size)
             batch["low_resolution"] = small + UPSAMPLER_NOISE * draws.normal(small)
         return batch
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         inputs = dict(batch)
-        data, noise = inputs.pop("data"), inputs.pop("noise")
-        noisy = add_noise(data, noise, self.noise_levels(inputs["timestep"]))
-        return F.mse_loss(model(noisy, **inputs, return_dict=False)[0], noise - data if self.flow else noise)
+        data = inputs.pop("data")
+        noise = inputs.pop("noise")
+        noisy = add_noise(data, noise, self.process.noise_levels(inputs["timestep"]))
+        [prediction] = model(noisy, **inputs, return_dict=False)
+        return {"denoising": F.mse_loss(prediction, self.process.target(data, noise))}

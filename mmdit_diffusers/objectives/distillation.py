@@ -9,41 +9,51 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.batches import Batch, Draws
+from ..data.draws import Draws
+from ..data.fields import Batch
 from ..modeling_mmdit import MMDiTTransformer2DModel
 
-TEACHER_STEPS = 16
 
-
-@dataclass
+@dataclass(frozen=True)
 class Distillation:
     teacher: MMDiTTransformer2DModel
     guidance_scale: float
-    null: Batch  # the conditioning of one unconditional sample
+    null: Batch  # the conditions of one sample that has none
     shift: float
+    teacher_steps: int
 
     def sigma(self, place: Tensor) -> Tensor:
-        """The teacher's sampling grid."""
-        time = place / TEACHER_STEPS
+        """The teacher's sampling grid, from the data at place 0 to pure noise."""
+        time = place / self.teacher_steps
         return self.shift * time / (1 + (self.shift - 1) * time)
 
     def draw(self, batch: Batch, draws: Draws) -> Batch:
-        start = (draws.stratified() * TEACHER_STEPS).floor().clamp(max=TEACHER_STEPS - 1) + 1
+        start = (draws.stratified() * self.teacher_steps).floor().clamp(max=self.teacher_steps - 1) + 1
         end = ((2 * draws.uniform() - 1).clamp(min=0) * start).floor()  # half of the jumps go all the way
         return batch | {"start": start, "end": end, "noise": draws.normal(batch["data"])}
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        condition = dict(batch)
-        data, noise, place = condition.pop("data"), condition.pop("noise"), condition.pop("start")
-        start, middle, end = self.sigma(place), self.sigma(place - 1), self.sigma(condition.pop("end"))
-        step, jump = (start - middle).view(-1, 1, 1, 1), (start - end).view(-1, 1, 1, 1)
+    def teacher_velocity(self, noisy: Tensor, timestep: Tensor, conditions: Batch) -> Tensor:
+        velocity = self.teacher(noisy, timestep, **conditions).sample
+        if not self.null or self.guidance_scale == 1:
+            return velocity
+        null = {name: value.expand(len(noisy), *value.shape[1:]) for name, value in self.null.items()}
+        guided = self.teacher(noisy, timestep, **null).sample.lerp(velocity, self.guidance_scale)
+        return self.teacher.within_range(guided, noisy, timestep)  # as the student's is
+
+    def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        conditions = dict(batch)
+        data = conditions.pop("data")
+        noise = conditions.pop("noise")
+        place = conditions.pop("start")
+        start = self.sigma(place)
+        middle = self.sigma(place - 1)
+        end = self.sigma(conditions.pop("end"))
+        step = (start - middle).view(-1, 1, 1, 1)
+        jump = (start - end).view(-1, 1, 1, 1)
+
         noisy = data.lerp(noise, start.view(-1, 1, 1, 1))
         with torch.no_grad():
-            velocity = self.teacher(noisy, 1000 * start, **condition).sample
-            if self.null and self.guidance_scale != 1:
-                null = {key: value.expand(len(data), *value.shape[1:]) for key, value in self.null.items()}
-                velocity = self.teacher(noisy, 1000 * start, **null).sample.lerp(velocity, self.guidance_scale)
-                velocity = self.teacher.within_range(velocity, noisy, 1000 * start)  # as the student's is
-            rest = model(noisy - step * velocity, 1000 * middle, jump=1000 * (middle - end), **condition).sample
-        prediction = model(noisy, 1000 * start, jump=1000 * (start - end), **condition).sample
-        return F.mse_loss(prediction, rest.lerp(velocity, step / jump))
+            velocity = self.teacher_velocity(noisy, 1000 * start, conditions)
+            rest = model(noisy - step * velocity, 1000 * middle, jump=1000 * (middle - end), **conditions).sample
+        prediction = model(noisy, 1000 * start, jump=1000 * (start - end), **conditions).sample
+        return {"distillation": F.mse_loss(prediction, rest.lerp(velocity, step / jump))}

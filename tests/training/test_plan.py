@@ -1,50 +1,118 @@
+"""What is chosen for a run, on machines that exist."""
+
+import json
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from mmdit_diffusers import MMDiTTransformer2DModel, hardware
-from mmdit_diffusers.config.training import TrainFlags
+from mmdit_diffusers import MMDiTTransformer2DModel
+from mmdit_diffusers.config.training import TrainConfig
 from mmdit_diffusers.data.cache import Dataset
-from mmdit_diffusers.training.parts import Parts
-from mmdit_diffusers.training.plan import choose_plan
+from mmdit_diffusers.hardware import Machine
+from mmdit_diffusers.inputs import Inputs
+from mmdit_diffusers.recipe.defaults import choose_recipe
+from mmdit_diffusers.recipe.schema import Recipe
+from mmdit_diffusers.recipe.sizing import Planner
+
+# The first number of the compute capability, multiprocessors, and gigabytes.
+CARDS = {
+    "T4": (7, 40, 15),
+    "RTX 4090": (8, 128, 24),
+    "RTX 5090": (12, 170, 32),
+    "H100": (9, 132, 80),
+    "future": (15, 256, 192),
+}
+DATA = {"300 photos": (300, 64, 64, 3), "CIFAR-10": (50_000, 32, 32, 3), "a million": (10**6, 64, 64, 3)}
+MACHINES = [*CARDS, "8 x H100", "Mac"]
 
 
-@pytest.fixture
-def plan(monkeypatch):
-    def choose(shape=(50_000, 32, 32, 3), flops=1e11, memory=16e9, **flags):
-        monkeypatch.setattr(hardware, "nominal_flops", lambda *_: flops)
-        monkeypatch.setattr(hardware, "total_memory", lambda _: memory)
-        data = Dataset(None, "", list(shape), ["a", "b"], None, [], "")
-        team = SimpleNamespace(size=1, device=torch.device("cpu"), precision="bf16")
-        return choose_plan(Parts(TrainFlags(**flags), data), team)
+def machine(name):
+    count, _, card = name.rpartition(" x ")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16e9))
+        if card == "Mac":
+            return Machine.of(torch.device("mps"), 1, "no")
+        if card == "CPU":
+            patch.setattr(torch, "get_num_threads", lambda: 2)
+            return Machine.of(torch.device("cpu"), 1, "bf16")
+        major, multiprocessors, gigabytes = CARDS[card]
+        properties = SimpleNamespace(major=major, multi_processor_count=multiprocessors, total_memory=gigabytes * 1e9)
+        patch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+        return Machine.of(torch.device("cuda"), int(count or 1), "bf16" if major >= 8 else "fp16")
 
-    return choose
+
+def planner(name="CPU", shape=DATA["CIFAR-10"], **flags):
+    data = Dataset(None, "", list(shape), ["a", "b"], None, [], "")
+    return Planner(TrainConfig.from_flags(flags), Inputs(data), machine(name))
 
 
-def parameters(plan):
+def recipe(*args, **flags):
+    chosen = planner(*args, **flags)
+    return choose_recipe(chosen.config, chosen.inputs, chosen.machine)
+
+
+def parameters(recipe):
     with torch.device("meta"):
-        return MMDiTTransformer2DModel(**plan.model).num_parameters()
+        return MMDiTTransformer2DModel(**recipe.model).num_parameters()
 
 
-def test_the_model_grows_with_the_budget_and_the_device_but_not_past_the_data(plan):
-    plans = [plan(max_train_minutes=1), plan(max_train_minutes=10), plan(flops=1e14)]
-    assert parameters(plans[0]) < parameters(plans[1]) < parameters(plans[2])
-    assert plans[0].learning_rate > plans[1].learning_rate > plans[2].learning_rate
-    assert parameters(plan((100, 32, 32, 3), flops=1e14)) < 1e6
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("name", MACHINES)
+def test_every_plan_can_be_carried_out(name, data):
+    plan, chosen, count = planner(name, DATA[data]).plan(), recipe(name, DATA[data]), machine(name).devices
+    assert plan.step_seconds > 2e-3, "no step is shorter than the launches of its kernels"
+    assert 1000 < plan.steps < 300_000
+    assert 32 <= plan.batch_size / count <= 256 and plan.batch_size % count == 0
+    assert 24 * parameters(chosen) < machine(name).memory / 4, "the training state leaves room for activations"
+    assert parameters(chosen) < torch.Size(DATA[data]).numel()
+    assert 3e-4 < chosen.schedule.learning_rate < 2e-2
+    assert 0.005 < chosen.schedule.warmup_steps / plan.steps < 0.03
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("minutes", [1, 10, 600])
+def test_eight_cards_never_get_less_done_than_one(card, data, minutes):
+    one, eight = (planner(name, DATA[data], max_train_minutes=minutes) for name in (card, f"8 x {card}"))
+    size = one.plan().size
+    assert eight.batch_size(size) == 8 * one.batch_size(size), "each card keeps a full batch"
+    assert eight.plan().size.parameters >= size.parameters
+    gain = eight.samples_seen(size, eight.batch_size(size)) / one.samples_seen(size, one.batch_size(size))
+    assert 4 < gain < 8, "even over PCIe, and never as if exchanging gradients were free"
+
+
+def test_newer_cards_are_not_taken_for_old_ones():
+    rates = [machine(name).flops for name in ("Mac", "T4", "RTX 4090", "RTX 5090", "H100", "future")]
+    assert rates == sorted(rates)
+
+
+def test_the_model_grows_with_the_budget_and_the_device_but_not_past_the_data():
+    recipes = [recipe(max_train_minutes=1), recipe(max_train_minutes=10), recipe("H100")]
+    assert parameters(recipes[0]) < parameters(recipes[1]) < parameters(recipes[2])
+    rates = [each.schedule.learning_rate for each in recipes]
+    assert rates[0] > rates[1] > rates[2]
+    assert parameters(recipe("H100", (100, 32, 32, 3))) < 1e6
 
 
 @pytest.mark.parametrize(("preset", "count"), [("tiny", 0.9e6), ("base", 63e6), ("xl", 520e6), ("xxl", 1e9)])
-def test_preset_sizes(plan, preset, count):
-    assert parameters(plan(preset=preset)) == pytest.approx(count, rel=0.06)
+def test_preset_sizes(preset, count):
+    assert parameters(recipe(preset=preset)) == pytest.approx(count, rel=0.06)
 
 
-def test_patch_and_shift_follow_the_resolution(plan):
-    plans = [plan((1000, side, side, 3), preset="tiny") for side in (16, 32, 128)]
-    assert [(each.model["patch_size"], each.shift) for each in plans] == [(2, 1), (4, 1), (16, 4)]
+def test_patch_and_shift_follow_the_resolution():
+    recipes = [recipe("CPU", (1000, side, side, 3), preset="tiny") for side in (16, 32, 128)]
+    assert [(each.model["patch_size"], each.sampling.shift) for each in recipes] == [(2, 1), (4, 1), (16, 4)]
 
 
-def test_the_batch_shrinks_to_the_memory_unless_it_is_given(plan):
-    assert plan(preset="large", memory=4e9).batch_size == 8
-    assert plan(preset="large", memory=4e9, train_batch_size=100).batch_size == 100
-    assert plan(preset="tiny", memory=4e9).batch_size == 64
+def test_the_batch_shrinks_to_the_memory_unless_it_is_given():
+    assert planner("T4", preset="large").plan().batch_size == 32
+    assert planner("T4", preset="large", train_batch_size=100).plan().batch_size == 100
+    assert planner("T4", preset="tiny").plan().batch_size == 256
+
+
+@pytest.mark.parametrize("flags", [{}, {"preset": "dit"}, {"objective": "vae"}, {"validation_steps": 5}])
+def test_a_recipe_survives_json(flags):
+    chosen = recipe(**flags)
+    assert Recipe.from_dict(json.loads(json.dumps(asdict(chosen)))) == chosen

@@ -21,13 +21,15 @@ from helpers import (
 from PIL import Image
 from safetensors.torch import load_file
 
-from mmdit_diffusers import MMDiTPipeline
+from mmdit_diffusers import MMDiTPipeline, api
+from mmdit_diffusers.cli import launcher as launching
 from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.encoded import to_unit
 from mmdit_diffusers.data.load import load
+from mmdit_diffusers.data.source import BatchSource
+from mmdit_diffusers.engine import loop
 from mmdit_diffusers.objectives.denoising import Denoising
 from mmdit_diffusers.pipeline_mmdit import encode_images, read_images
-from mmdit_diffusers.training import loop, team
 
 
 def state(folder):
@@ -42,7 +44,7 @@ def test_a_short_run_learns_its_classes(trained):
     assert_sides(*draw(MMDiTPipeline.from_pretrained(trained), num_images_per_prompt=8).chunk(2))
     assert Image.open(trained / "samples.png").width > Image.open(trained / "samples.png").height
     assert Image.open(trained / "loss.png").size == (600, 320)
-    assert json.loads((trained / "run.json").read_text())["plan"]["batch_size"] == 16
+    assert json.loads((trained / "run.json").read_text())["recipe"]["batching"]["batch_size"] == 16
 
 
 def test_ddpm_learns_in_bf16(shapes, tmp_path):
@@ -103,13 +105,9 @@ def test_a_distilled_text_model_follows_its_prompts_in_one_call(captioned, t5, t
 @pytest.mark.parametrize("preset", ["tutorial", "dit"])
 def test_the_articles_presets(preset, shapes, tmp_path):
     pipe = MMDiTPipeline.from_pretrained(train(tmp_path, shapes, 1, preset=preset))
-    plan, config = json.loads((tmp_path / "run.json").read_text())["plan"], pipe.transformer.config
-    assert (plan["learning_rate"], plan["muon"], plan["logit_mean"], pipe.config.num_inference_steps) == (
-        1e-4,
-        False,
-        None,
-        100,
-    )
+    recipe, config = json.loads((tmp_path / "run.json").read_text())["recipe"], pipe.transformer.config
+    assert recipe["schedule"]["learning_rate"] == 1e-4 and pipe.config.num_inference_steps == 100
+    assert recipe["optimization"]["muon"] is None and recipe["denoising"] == {"logit_mean": None}
     assert (config.num_layers, config.num_query_tokens, config.dual_stream) == (8, 8, preset == "tutorial")
 
 
@@ -132,10 +130,11 @@ def test_a_time_budget_ends_the_run_anneals_the_rate_and_can_be_extended(shapes,
         def time(self):
             return 10  # what starting took
 
-    clock, loss = Clock(), Denoising.loss
+    clock, loss = Clock(), Denoising.losses
     monkeypatch.setattr(loop, "time", clock)
-    monkeypatch.setattr(team, "started_at", lambda _: 0)
-    monkeypatch.setattr(Denoising, "loss", lambda *args: setattr(clock, "now", clock.now + 1) or loss(*args))
+    monkeypatch.setattr(api, "time", clock)
+    monkeypatch.setattr("mmdit_diffusers.cli.train.started_at", lambda _: 0)
+    monkeypatch.setattr(Denoising, "losses", lambda *args: setattr(clock, "now", clock.now + 1) or loss(*args))
     train(tmp_path, shapes, None, max_train_minutes=1, report_to="tensorboard")
     assert 45 <= clock.now <= 47
     rates = [event.value for event in EventAccumulator(str(tmp_path / "logs")).Reload().Scalars("learning_rate")]
@@ -151,9 +150,9 @@ def test_the_budget_counts_starting_but_not_a_shells_earlier_life(monkeypatch):
     with subprocess.Popen([sys.executable, "-c", busy], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         launcher = psutil.Process(process.pid)
-        assert team.started_at(launcher) == launcher.create_time()
+        assert launching.started_at(launcher) == launcher.create_time()
         monkeypatch.setattr(launcher, "create_time", lambda: 0.0)  # a shell that began in 1970
-        assert team.started_at(launcher) > psutil.Process().create_time() - 86_400
+        assert launching.started_at(launcher) > psutil.Process().create_time() - 86_400
         process.communicate(b"\n")
 
 
@@ -168,10 +167,18 @@ def test_previews_validation_and_checkpoints_do_not_change_the_weights(shapes, t
     assert [sorted(entry) for entry in entries] == [["frechet_pixels-16_6_samples", "held_out_loss", "step"]] * 2
 
 
-def test_validation_holds_samples_out_and_improves(shapes, tmp_path):
-    first, *_, last = state(train(tmp_path, shapes, 60, validation_steps=15) / "checkpoint-60")["progress"][
-        "validation"
-    ]
+def test_validation_holds_samples_out_and_improves(shapes, tmp_path, monkeypatch):
+    seen, rows = {"training": set(), "validation": set()}, BatchSource.rows
+
+    def noted_rows(source, step):
+        chosen = rows(source, step)
+        seen["training" if torch.is_grad_enabled() else "validation"].update(chosen.tolist())
+        return chosen
+
+    monkeypatch.setattr(BatchSource, "rows", noted_rows)
+    train(tmp_path, shapes, 60, validation_steps=15)
+    assert len(seen["validation"]) == 2 and seen["training"] == set(range(40)) - seen["validation"]
+    first, *_, last = state(tmp_path / "checkpoint-60")["progress"]["validation"]
     assert last["held_out_loss"] < first["held_out_loss"] / 2
 
 
@@ -259,8 +266,14 @@ def test_without_a_whole_checkpoint_or_with_a_newer_one_nothing_is_overwritten(s
 
 
 def poison(monkeypatch, steps):
-    loss, calls = Denoising.loss, iter(range(1, 10**6))
-    monkeypatch.setattr(Denoising, "loss", lambda *args: loss(*args) * (float("nan") if next(calls) in steps else 1))
+    """Spoil the data of these steps, counted from 1."""
+    decode = BatchSource.decode
+
+    def spoilt(source, step, stored):
+        batch, draws = decode(source, step, stored)
+        return batch | {"data": batch["data"] * (float("nan") if step + 1 in steps else 1)}, draws
+
+    monkeypatch.setattr(BatchSource, "decode", spoilt)
 
 
 def test_one_non_finite_step_is_skipped_and_reported(shapes, tmp_path, monkeypatch, capsys):
@@ -281,7 +294,7 @@ def test_repeated_ones_stop_the_run_with_the_last_good_checkpoint(steps, shapes,
 
 def test_running_out_of_memory_is_one_message_and_the_run_can_start_again(shapes, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="Out of memory"):
-        patch.setattr(Denoising, "loss", lambda *_: torch.empty(2**58, dtype=torch.uint8))
+        patch.setattr(Denoising, "losses", lambda *_: torch.empty(2**58, dtype=torch.uint8))
         train(tmp_path, shapes, train_batch_size=64)
     assert (train(tmp_path, shapes) / "checkpoint-6").exists()
 

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..recipe.schema import Optimization
+
 NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5  # Jordan et al. 2024
 MOMENTUM = 0.9  # the usual 0.95 lags too far behind in runs of a few thousand steps
 EMA_POWER = 17  # Karras et al. 2024, equation 2: the average spans about the last twentieth of the run, however long
@@ -66,17 +68,10 @@ class Whitener:
 class Optimizer(torch.optim.Optimizer):
     """Takes over the storage of `model`'s trainable parameters. `averaged` is a copy of it that holds the EMA."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        muon: bool,
-        max_norm: float = 1.0,
-        betas: tuple[float, float] = (0.9, 0.95),
-        weight_decay: float = 0.0,
-        muon_dtype: torch.dtype = torch.float32,
-        whiten: bool = False,
-    ) -> None:
-        self.max_norm, self.betas, self.weight_decay, self.muon_dtype = max_norm, betas, weight_decay, muon_dtype
+    def __init__(self, model: nn.Module, recipe: Optimization, muon_dtype: torch.dtype = torch.float32) -> None:
+        muon, whiten = recipe.muon, recipe.muon and recipe.muon.whitening
+        self.max_norm, self.betas = recipe.max_grad_norm, (recipe.adamw.beta1, recipe.adamw.beta2)
+        self.weight_decay, self.muon_dtype = (muon or recipe.adamw).weight_decay, muon_dtype
         trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
         layers = (layer for layer in model.modules() if muon and isinstance(layer, nn.Linear | nn.Conv2d))
         matrices = {id(layer.weight) for layer in layers if getattr(layer, "groups", 1) == 1}

@@ -1,0 +1,270 @@
+"""`train`: the only wiring, from what was asked to data, recipe, task, loop and saved pipeline."""
+
+import contextlib
+import itertools
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from diffusers import AutoencoderKL
+
+from .config.training import OptimizationConfig, TrainConfig
+from .data.load import DataSource, refuse_inside, skip_report
+from .data.source import BatchSource, Samples
+from .engine.budget import Budget
+from .engine.checkpoint import Checkpoint, Run
+from .engine.display import open_display
+from .engine.loop import Intervals, run_loop
+from .engine.monitor import Monitor
+from .engine.observer import RunObserver
+from .engine.provenance import Provenance
+from .engine.run_folder import RunFolder
+from .engine.runtime import Runtime
+from .engine.saving import Saver
+from .engine.settings import describe_settings
+from .engine.signals import deferring_signals
+from .engine.state import TrainState
+from .engine.step import Step
+from .engine.trackers import choose_trackers, start_tracker
+from .engine.validation import Validation, split_held_out
+from .errors import UserError
+from .hardware import is_out_of_memory
+from .hub.uploads import Uploads
+from .inputs import Inputs, load_inputs
+from .pipeline import MMDiTPipeline
+from .pretrained import hub_id
+from .recipe.defaults import choose_recipe
+from .recipe.schema import Batching
+from .tasks import Task
+from .tasks.autoencoding import AutoencodingTask
+from .tasks.generation import GenerationTask
+
+SEEDING = threading.Lock()  # layers draw their first weights from torch's one global generator
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    pipeline: MMDiTPipeline | AutoencoderKL | None  # on the training device; None on all processes but the first
+    output_dir: Path
+    steps: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run, as one start of the command sees it."""
+
+    config: TrainConfig
+    runtime: Runtime
+    inputs: Inputs
+    run: Run
+    budget: Budget
+    folder: RunFolder
+    uploads: Uploads
+    trackers: list[str]
+    dataset_id: str | None  # on the Hub, for the card
+    started_at: float
+
+
+def train(*, data: DataSource | None = None, **flags: object) -> TrainResult:
+    """Train a model, or carry on the run that `output_dir` holds.
+
+    Args:
+        data: Images that are already in memory: arrays, a torch `Dataset` or a `datasets.Dataset`.
+        flags: Any flag of `mmdit train`, such as `train_data_dir="photos"` or `max_train_minutes=5`.
+
+    An interrupt saves the run, and is then raised as usual. The same call carries on from there.
+    """
+    started_at = time.time()
+    config = TrainConfig.from_flags(flags)
+    runtime = Runtime(config.device.mixed_precision)
+    steps = run_training(config, runtime, started_at, data)
+    folder = config.output.output_dir
+    if not runtime.is_main:
+        return TrainResult(None, folder, steps)
+    kind = AutoencoderKL if config.model.objective == "vae" else MMDiTPipeline
+    return TrainResult(kind.from_pretrained(folder).to(runtime.device), folder, steps)
+
+
+def run_training(config: TrainConfig, runtime: Runtime, started_at: float, data: DataSource | None = None) -> int:
+    """Returns the step that the run has reached. A budget in minutes counts from `started_at`."""
+    if data is not None and (config.data.train_data_dir or config.data.dataset_name):
+        raise UserError("Give only one of `data`, `train_data_dir` and `dataset_name`.")
+    refuse_inside(config.data.train_data_dir, config.output.output_dir, "--output_dir")
+    folder = RunFolder(config.output.output_dir, config.output.checkpoints_total_limit, runtime.say)
+    with contextlib.closing(folder), using_threads(config.device.num_threads), explaining_memory_errors():
+        job, start = open_job(config, runtime, folder, started_at, data)
+        if start and job.budget.is_spent(start.progress):
+            steps = start.progress.step
+            runtime.on_main(lambda: folder.publish(start.folder, steps))  # a kill may have come just before that
+            runtime.say(f"This run is already finished, at step {steps}. A longer budget extends it.")
+        else:
+            steps, stop_signal = fit(job, start)
+            if stop_signal:
+                signal.raise_signal(stop_signal)  # for whatever handled it before
+                return steps
+        runtime.on_main(lambda: conclude(job))
+        return steps
+
+
+def open_job(
+    config: TrainConfig, runtime: Runtime, folder: RunFolder, started_at: float, data: DataSource | None
+) -> tuple[Job, Checkpoint | None]:
+    """Make every check that can refuse the run, and only then write to its folder."""
+    trackers = choose_trackers(config.output.report_to)
+    runtime.on_main(folder.claim)
+    source = config.data.train_data_dir if data is None else data
+    inputs = load_inputs(config, source)
+    runtime.say(f"Data: {inputs.data.summary()}")
+    if inputs.data.skipped:
+        runtime.say(skip_report(inputs.data))
+
+    settings = describe_settings(config, inputs)
+    if runtime.any(runtime.on_main(lambda: settings) != settings):
+        raise UserError("The machines of this run have different data or settings.")
+    start = runtime.on_main(lambda: folder.find_start(config.output.resume_from_checkpoint, settings))
+    if start:
+        run = start.run
+    else:
+        run = runtime.on_main(lambda: Run(uuid.uuid4().hex, settings, choose_recipe(config, inputs, runtime.machine())))
+    batch_size = run.recipe.batching.batch_size
+    check_global_batch(batch_size, config.optimization, runtime)
+
+    uploads = Uploads(config.hub, folder.path)
+    runtime.on_main(uploads.prepare)
+    runtime.on_main(lambda: folder.begin(run))
+    budget = Budget.of(config.budget, len(inputs.data), batch_size)
+    is_bundled = source is None and not config.data.dataset_name
+    dataset_id = "mnist" if is_bundled else hub_id(config.data.dataset_name)
+    return Job(config, runtime, inputs, run, budget, folder, uploads, trackers, dataset_id, started_at), start
+
+
+def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
+    """Returns the step that was reached, and the signal that ended it early, or 0."""
+    config = job.config
+    runtime = job.runtime
+    recipe = job.run.recipe
+    task = build_task(job)
+    samples = task.samples
+    held_out = None
+    if recipe.batching.held_out:
+        samples, held_out = split_held_out(task, job.inputs, recipe.batching.held_out)
+    source = build_source(samples, recipe.batching, runtime)
+    runtime.wait_for_all()  # for slower caches
+
+    state = TrainState(task.model, recipe.optimization, runtime)
+    if start:
+        state.restore(start, runtime)
+        runtime.say(f"Resuming from {start.folder}, at step {state.progress.step}.")
+    runtime.say(f"Model: {describe_size(task)}; {recipe.summary()}")
+    runtime.say(f"Device: {runtime.describe()}, mixed precision {runtime.precision}")
+    if config.device.gradient_checkpointing:
+        task.enable_gradient_checkpointing()
+    step = Step(state, task.objective, runtime, config.optimization.gradient_accumulation_steps)
+    observer = build_observer(job, task, state, held_out, len(source.share) // step.passes)
+
+    progress = state.progress
+    batches = itertools.starmap(task.objective.draw, source.batches(progress.step))
+    intervals = Intervals(config.output.checkpointing_steps, config.output.validation_steps)
+    [progress.seconds] = runtime.largest(progress.seconds + time.time() - job.started_at)
+    with deferring_signals() as stop, contextlib.closing(observer.monitor):
+        stop_signal = run_loop(step, batches, recipe.schedule, job.budget, intervals, runtime, observer, stop)
+    if stop_signal:
+        observer.monitor.display.note(f"Stopped at step {progress.step}. Run the same command to carry on.")
+    else:
+        runtime.say(f"Trained {progress.step:,} steps in {progress.seconds / 60:.1f} minutes.")
+    return progress.step, stop_signal
+
+
+def conclude(job: Job) -> None:
+    folder = job.folder.path
+    if picture := job.folder.latest_picture():
+        job.runtime.say(f"Samples: {picture}")
+    job.runtime.say(f"{'Autoencoder' if job.run.recipe.autoencoding else 'Pipeline'}: {folder}")
+    job.uploads.finish()
+
+
+def build_task(job: Job) -> Task:
+    recipe = job.run.recipe
+    runtime = job.runtime
+    with SEEDING, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(recipe.batching.seed)
+        if recipe.autoencoding:
+            return AutoencodingTask(recipe, job.inputs.data, runtime.device)
+        prompts = job.config.output.validation_prompts
+        return GenerationTask(recipe, job.inputs, runtime.device, runtime.precision, prompts, runtime.say)
+
+
+def build_source(samples: Samples, batching: Batching, runtime: Runtime) -> BatchSource:
+    each = batching.batch_size // runtime.processes
+    return BatchSource(
+        samples,
+        runtime.device,
+        batching.batch_size,
+        share=range(runtime.rank * each, (runtime.rank + 1) * each),
+        seed=batching.seed,
+        random_flip=batching.random_flip,
+        condition_dropout=batching.condition_dropout,
+        noise_block=batching.noise_block,
+    )
+
+
+def build_observer(job: Job, task: Task, state: TrainState, held_out: Samples | None, pass_size: int) -> RunObserver:
+    output = job.config.output
+    runtime = job.runtime
+    validation = None
+    if held_out:
+        data = job.inputs.held_out or job.inputs.data
+        validation = Validation(task, data, held_out, output.validation_features, runtime, pass_size)
+    provenance = Provenance(job.config, job.inputs, job.run, runtime, job.dataset_id)
+    trackers = [start_tracker(name, job.folder.path, job.run.settings) for name in job.trackers if runtime.is_main]
+    display = open_display(visible=runtime.is_main)
+    monitor = Monitor(job.budget, state.progress, job.run.recipe.batching.batch_size, display, trackers)
+    saver = Saver(task, state, job.folder, provenance, display, output.previews)
+    return RunObserver(state, monitor, validation, saver, job.uploads)
+
+
+def check_global_batch(batch_size: int, asked: OptimizationConfig, runtime: Runtime) -> None:
+    """A run keeps its global batch on any number of processes."""
+    each, left_over = divmod(batch_size, runtime.processes * asked.gradient_accumulation_steps)
+    if left_over or asked.train_batch_size not in (None, each):
+        raise UserError(
+            f"This run has a global batch of {batch_size}, which must equal --train_batch_size"
+            f" ({asked.train_batch_size or 'any whole number'}) x processes ({runtime.processes})"
+            f" x --gradient_accumulation_steps ({asked.gradient_accumulation_steps})."
+        )
+
+
+def describe_size(task: Task) -> str:
+    total = sum(weight.numel() for weight in task.model.parameters())
+    trained = sum(weight.numel() for weight in task.model.parameters() if weight.requires_grad)
+    if trained < total:
+        return f"{total / 1e6:.2f}M parameters, {trained / 1e6:.2f}M of them trained"
+    return f"{total / 1e6:.2f}M parameters"
+
+
+@contextlib.contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "Out of memory. Checkpoints that were saved are intact. Run again with a higher"
+            " --gradient_accumulation_steps (and --train_batch_size lower to match), or with --gradient_checkpointing."
+        ) from error

@@ -1,0 +1,77 @@
+"""How far a run has come, in steps and on the clock, and the learning rate that follows from it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+from ..config.training import BudgetConfig
+from ..recipe.schema import Schedule
+
+LEAST_TRAINING_SHARE = 0.25  # of a time budget, however long starting took
+
+
+@dataclass
+class Progress:
+    """Saved in every checkpoint."""
+
+    step: int = 0
+    seconds: float = 0.0  # on the clock, over all starts of the command
+    training_seconds: float = 0.0  # of those, inside the loop
+    saving_seconds: float = 0.0  # of those, on checkpoints and previews
+    spent_budget: float = 0.0  # the time budget that it ran to the end of
+    skipped_steps: int = 0
+    losses: list[list[float]] = field(default_factory=list)  # step, loss
+    validation: list[dict[str, float]] = field(default_factory=list)
+    scaler: dict[str, float] = field(default_factory=dict)  # in fp16
+
+
+@dataclass
+class Budget:
+    """Whichever runs out first ends the run."""
+
+    steps: int | None
+    seconds: float | None
+    reserve: float = 0.0  # seconds for the last save
+
+    @classmethod
+    def of(cls, asked: BudgetConfig, samples: int, batch_size: int) -> Self:
+        step_limits = []
+        if asked.max_train_steps:
+            step_limits.append(asked.max_train_steps)
+        if asked.num_train_epochs:
+            step_limits.append(math.ceil(asked.num_train_epochs * samples / batch_size))
+        seconds = 60 * asked.max_train_minutes if asked.max_train_minutes else None
+        return cls(min(step_limits, default=None), seconds)
+
+    def is_spent(self, progress: Progress) -> bool:
+        by_steps = self.steps is not None and progress.step >= self.steps
+        by_time = self.seconds is not None and progress.spent_budget >= self.seconds
+        return by_steps or by_time
+
+    def seconds_left(self, progress: Progress) -> float:
+        if self.seconds is None:
+            return math.inf
+        left = self.seconds - self.reserve - progress.seconds
+        owed = LEAST_TRAINING_SHARE * self.seconds - progress.training_seconds
+        return max(0.0, left, owed)
+
+    def time_share(self, progress: Progress) -> float:
+        return progress.training_seconds / (progress.training_seconds + self.seconds_left(progress))
+
+    def share(self, progress: Progress) -> float:
+        """How much of it is spent."""
+        by_steps = progress.step / self.steps if self.steps else 0.0
+        return max(by_steps, self.time_share(progress))
+
+
+def learning_rate(schedule: Schedule, budget: Budget, progress: Progress) -> float:
+    """It needs no step count in advance, so it can follow the clock."""
+    warmup_steps = schedule.warmup_steps
+    if budget.steps:
+        warmup_steps = min(warmup_steps, 1 + int(schedule.warmup_share * budget.steps))
+    by_steps = (progress.step + 1) / warmup_steps
+    by_time = budget.time_share(progress) / schedule.warmup_share  # a machine may be far slower than was planned for
+    factor = min(1.0, max(by_steps, by_time))
+    if schedule.decay_share:
+        factor = min(factor, (1 - budget.share(progress)) / schedule.decay_share)
+    return schedule.learning_rate * max(0.0, factor)

@@ -1,0 +1,34 @@
+"""Everything that a run does besides training."""
+
+from dataclasses import dataclass
+
+from ..hub.uploads import Uploads
+from .monitor import Monitor
+from .saving import Saver
+from .state import TrainState
+from .step import StepReport
+from .validation import Validation
+
+
+@dataclass
+class RunObserver:
+    state: TrainState
+    monitor: Monitor
+    validation: Validation | None
+    saver: Saver
+    uploads: Uploads
+
+    def advance(self) -> None:
+        self.monitor.advance()
+
+    def record(self, report: StepReport) -> None:
+        self.monitor.record(report)
+
+    def validate(self) -> None:
+        assert self.validation is not None
+        self.monitor.record_validation(self.validation.measure(self.state.averaged_model))
+
+    def save(self, finished: bool, in_a_hurry: bool) -> None:
+        checkpoint = self.saver.save(in_a_hurry)
+        if not finished and not in_a_hurry:  # the last one is pushed from the run's folder
+            self.uploads.offer(checkpoint)

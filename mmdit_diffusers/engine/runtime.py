@@ -1,0 +1,127 @@
+"""The device, the precision and the processes of one run, and the few things that those must agree on."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import hardware
+from ..errors import UserError
+
+T = TypeVar("T")
+
+UNSUPPORTED = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "sharding"}
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+def refuse_unsupported_launch() -> None:
+    for variable, name in UNSUPPORTED.items():
+        if is_set(f"ACCELERATE_USE_{variable}"):
+            raise UserError(f"accelerate is set up for {name}, which is not supported. Use plain DDP (--multi_gpu).")
+    if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") not in hardware.DTYPES:
+        raise UserError("accelerate's mixed precision must be no, bf16 or fp16.")
+    if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
+        raise UserError("Give --gradient_accumulation_steps after the script's name, not to `accelerate launch`.")
+
+
+def launched_precision() -> str | None:
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    return None if precision == "no" else precision  # which is also what it passes when it is told nothing
+
+
+class Runtime:
+    """accelerate sets the processes up. Its `Accelerator` is not used, as that fixes one precision for a process."""
+
+    def __init__(self, mixed_precision: str | None = None) -> None:
+        refuse_unsupported_launch()
+        on_cpu = not torch.accelerator.is_available() or is_set("ACCELERATE_USE_CPU")
+        state = PartialState(cpu=on_cpu)
+        if state.distributed_type == DistributedType.XLA:
+            raise UserError("TPUs are not supported.")
+        self.device = torch.device("cpu") if on_cpu else state.device  # not "cpu:0", to which `.to` copies
+        self.precision = hardware.choose_precision(self.device, mixed_precision or launched_precision())
+        self.processes: int = state.num_processes
+        self.rank: int = state.process_index
+        self.host_group = None
+        if self.processes > 1:  # agreeing then never waits for a GPU, and a rank may fill a cache for days
+            self.host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def machine(self) -> hardware.Machine:
+        return hardware.Machine.of(self.device, self.processes, self.precision)
+
+    def describe(self) -> str:
+        return f"{self.processes} x {hardware.describe(self.device)}"
+
+    def autocast(self) -> AbstractContextManager[object]:
+        # Cached weight casts break CUDA graphs, and lose gradients after a pass without them.
+        return hardware.autocast(self.device, self.precision, cache_weights=False)
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """The model, averaging its gradients over the processes while it computes them."""
+        if self.processes == 1:
+            return model
+        return DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+    def say(self, message: str) -> None:
+        if self.is_main:
+            print(message, flush=True)
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run on the first process only; all get its result, or its error."""
+        if self.processes == 1:
+            return action()
+        outcome: list[T | Exception | None] = [None]
+        if self.is_main:
+            try:
+                outcome = [action()]
+            except (ValueError, OSError) as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, 0, self.host_group, torch.device("cpu"))
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return cast(T, outcome[0])
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite them with the first process's, so that machines need no common disk."""
+        if self.processes > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """In place, over the processes, in one message."""
+        if self.processes == 1:
+            return
+        joined = torch.cat([tensor.flatten() for tensor in tensors]).div_(self.processes)
+        dist.all_reduce(joined)
+        pieces = joined.split([tensor.numel() for tensor in tensors])
+        averages = [piece.view_as(tensor) for piece, tensor in zip(pieces, tensors, strict=True)]
+        torch._foreach_copy_(list(tensors), averages)
+
+    def largest(self, *values: float) -> list[float]:
+        """Of each value, over the processes."""
+        if self.processes == 1:
+            return list(values)
+        together = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(together, dist.ReduceOp.MAX, self.host_group)
+        return together.tolist()
+
+    def any(self, condition: bool) -> bool:
+        return bool(self.largest(condition)[0])
+
+    def wait_for_all(self) -> None:
+        """Unlike the devices' own collectives, this does not time out."""
+        self.largest(0)

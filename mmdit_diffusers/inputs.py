@@ -1,0 +1,125 @@
+"""What a run starts from: its data and its pretrained models, each of which constrains the other."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from diffusers import ModelMixin
+
+from .config.data import DataConfig
+from .config.training import ModelConfig, TrainConfig
+from .data.cache import Dataset
+from .data.load import DataSource, load, load_split
+from .errors import UserError
+from .pipeline import MMDiTPipeline
+from .pipeline_mmdit import vae_factor
+from .pretrained import load_text_encoder, load_vae
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+AUTOENCODER_FACTOR = 4  # how much smaller a side the latents of --objective vae are
+DEFAULT_TEXT_ENCODER = "google/flan-t5-base"
+PIXEL_SIDE = 64  # without --resolution, images are at most about this large
+LATENT_SIDE = 256  # and with a VAE, this large
+
+
+@dataclass(frozen=True)
+class Inputs:
+    data: Dataset
+    held_out: Dataset | None = None  # the data's own test or validation split, if the run validates
+    base: MMDiTPipeline | None = None
+    vae: ModelMixin | None = None
+    text_encoder: "PreTrainedModel | None" = None
+    tokenizer: "PreTrainedTokenizerBase | None" = None
+    text_encoder_source: str | None = None  # unless it came with the base
+    max_sequence_length: int = 77
+
+    @property
+    def model_size(self) -> list[int]:
+        """The height and width that the transformer sees."""
+        return [side // vae_factor(self.vae) for side in self.data.shape[1:3]]
+
+
+def load_inputs(config: TrainConfig, source: DataSource | None) -> Inputs:
+    asked = config.model
+    base = None
+    vae = None
+    if asked.base:
+        base = MMDiTPipeline.from_pretrained(asked.base)
+        vae = base.vae
+    elif asked.vae:
+        vae = load_vae(asked.vae)
+
+    multiple = AUTOENCODER_FACTOR if asked.objective == "vae" else vae_factor(vae)
+    reading = fitted_to_models(config.data, base, vae, multiple)
+    data = load(source, reading, limit=LATENT_SIDE if vae else PIXEL_SIDE, multiple=multiple)
+    held_out = load_held_out(source, reading, data) if config.output.validation_steps else None
+    inputs = Inputs(data, held_out, base, vae, max_sequence_length=asked.max_sequence_length)
+
+    if base:
+        check_base(asked, base, data)
+        return replace(inputs, text_encoder=base.text_encoder, tokenizer=base.tokenizer)
+    if asked.text_encoder and not data.captions:
+        raise UserError(f"--text_encoder needs captions, but the data is {data.summary()}.")
+    if data.captions and asked.objective != "vae":
+        return with_text_encoder(inputs, asked.text_encoder or DEFAULT_TEXT_ENCODER)
+    return inputs
+
+
+def fitted_to_models(
+    reading: DataConfig, base: MMDiTPipeline | None, vae: ModelMixin | None, multiple: int
+) -> DataConfig:
+    """How the data must be read for the pretrained models to take it."""
+    channels = reading.channels
+    own_size: list[int] = []
+    if base:
+        channels, *own_size = base.image_shape
+    elif vae:
+        channels = vae.config.in_channels
+        if vae.config.get("_training"):  # one of ours, which suits the size that it learnt
+            own_size = list(vae.config.sample_size)
+    if reading.channels not in (None, channels) or channels not in (None, 1, 3):
+        raise UserError(f"The pretrained model takes {channels} channels, which --channels cannot give it.")
+    resolution = reading.resolution or own_size
+    if any(side % multiple for side in resolution):
+        raise UserError(f"--resolution must be a multiple of {multiple} for this autoencoder, not {resolution}.")
+    return replace(reading, channels=channels, resolution=resolution)
+
+
+def load_held_out(source: DataSource | None, reading: DataConfig, training: Dataset) -> Dataset | None:
+    like_training = replace(reading, resolution=training.shape[1:3], channels=training.shape[3])
+    held_out = load_split(source, like_training, held_out=True)
+    if held_out is None or len(held_out) < 2:
+        return None
+    return held_out
+
+
+def with_text_encoder(inputs: Inputs, source: str) -> Inputs:
+    encoder, tokenizer = load_text_encoder(source)
+    longest = getattr(encoder.config, "max_position_embeddings", inputs.max_sequence_length)
+    return replace(
+        inputs,
+        text_encoder=encoder,
+        tokenizer=tokenizer,
+        text_encoder_source=source,
+        max_sequence_length=min(longest, inputs.max_sequence_length),
+    )
+
+
+def check_base(asked: ModelConfig, base: MMDiTPipeline, data: Dataset) -> None:
+    config = base.transformer.config
+    if config.jump_embedding:
+        raise UserError(f"{asked.base} is already distilled; start from its teacher.")
+    if asked.distill_from and (config.prediction_type != "flow_prediction" or config.upsample_from):
+        raise UserError("--distill_from takes a flow model that is not an upsampler.")
+    if asked.objective == "ddpm" and config.prediction_type != "epsilon":
+        raise UserError(f"{asked.base} is a flow model, and fine-tuning keeps that; leave --objective out.")
+    if config.text_dim and base.text_encoder is None:
+        raise UserError(f"{asked.base} has no text encoder, so captions cannot be encoded for it.")
+    if config.text_dim and not data.captions:
+        raise UserError(f"{asked.base} follows captions, but the data is {data.summary()}.")
+    if base.class_names and not data.class_names:
+        raise UserError(f"{asked.base} follows classes, but the data is {data.summary()}.")
+    unknown = sorted(set(data.class_names or []) - set(base.class_names))
+    if asked.distill_from and base.class_names and unknown:
+        raise UserError(f"The teacher does not know the classes {unknown[:5]}; fine-tune it on them first.")

@@ -1,0 +1,227 @@
+"""The recipe of a new run. These numbers may be tuned freely: a run that has begun keeps its own."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..config.training import TrainConfig
+from ..convert import TUTORIAL_CONFIG
+from ..errors import UserError
+from ..hardware import Machine
+from ..inputs import Inputs
+from ..modeling_mmdit import MOST_PATCHES_A_SIDE
+from ..storage import Json
+from . import schema
+from .presets import ARTICLE_PRESETS, autoencoder_config
+from .sizing import Plan, Planner
+
+LOGIT_MEAN = 0.1  # of sigma: a little towards noise, where the layout of a picture is decided
+WEIGHT_DECAY = 0.05  # Muon's updates never shrink, so without it the activations outgrow fp16
+WHITEN_WIDTH = 256  # beyond it, the optimizer's state for whitening would outweigh the model
+EMA_POWER = 17  # the average spans about the last twentieth of the run, however long
+
+WHITENING = schema.Whitening(
+    memory=0.9,
+    damping=0.3,
+    onset_steps=200,  # before then, the strongest directions are what there is to learn
+    most_inputs=1024,  # the state grows with their square, and a refresh with their cube
+    early_interval=10,
+    late_interval=30,  # the inputs change ever more slowly
+    late_from_step=600,
+)
+MUON = schema.Muon(
+    momentum=0.9,  # the usual 0.95 lags too far behind in runs of a few thousand steps
+    newton_schulz_coefficients=[3.4445, -4.7750, 2.0315],  # Jordan et al. 2024
+    newton_schulz_steps=5,
+    update_rms=0.2,  # that of AdamW (Liu et al. 2025), so that one rate serves both
+    weight_decay=WEIGHT_DECAY,
+    whitening=None,
+)
+ADAMW = schema.AdamW(beta1=0.9, beta2=0.95, eps=1e-8, weight_decay=WEIGHT_DECAY)
+
+
+def choose_recipe(config: TrainConfig, inputs: Inputs, machine: Machine) -> schema.Recipe:
+    plan = Planner(config, inputs, machine).plan()
+    recipe = common_recipe(config, plan)
+    if config.model.objective == "vae":
+        recipe = for_autoencoding(recipe, inputs, machine)
+    elif config.model.distill_from:
+        recipe = for_distillation(recipe, inputs)
+    elif inputs.base:
+        recipe = for_fine_tuning(recipe, config, inputs)
+    elif config.model.preset in ARTICLE_PRESETS:
+        recipe = for_article(recipe, config, inputs)
+    else:
+        recipe = for_new_model(recipe, config, inputs, plan)
+    if config.optimization.learning_rate:
+        return with_learning_rate(recipe, config.optimization.learning_rate)
+    return recipe
+
+
+def with_learning_rate(recipe: schema.Recipe, learning_rate: float) -> schema.Recipe:
+    return replace(recipe, schedule=replace(recipe.schedule, learning_rate=learning_rate))
+
+
+def peak_learning_rate(plan: Plan) -> float:
+    """Fitted to widths 64 to 128 and a few thousand steps; beyond those it errs towards a low rate."""
+    for_width = (64 / plan.size.width) ** 0.8
+    for_length = min(1.0, (1000 / plan.steps) ** 0.3)
+    for_batch = min(2.0, math.sqrt(plan.batch_size / 64))
+    return 1.5e-2 * for_width * for_length * for_batch
+
+
+def common_recipe(config: TrainConfig, plan: Plan) -> schema.Recipe:
+    """What all kinds of run start from."""
+    asked = config.optimization
+    return schema.Recipe(
+        model={},
+        lora=None,
+        batching=schema.Batching(
+            batch_size=plan.batch_size,
+            seed=asked.seed,
+            random_flip=asked.random_flip,
+            condition_dropout=asked.condition_dropout,
+            noise_block=256,
+            held_out=schema.HeldOut(share=0.05, most=512) if config.output.validation_steps else None,
+        ),
+        schedule=schema.Schedule(
+            learning_rate=peak_learning_rate(plan),
+            warmup_steps=round(min(2000, max(20, plan.steps / 100))),
+            warmup_share=0.1,
+            decay_share=0.7,
+        ),
+        optimization=schema.Optimization(ADAMW, MUON, asked.max_grad_norm, EMA_POWER),
+        sampling=schema.Sampling("dpm_solver", shift=1.0, num_inference_steps=10, guidance_scale=1.0),
+        denoising=None,
+        distillation=None,
+        autoencoding=None,
+    )
+
+
+def for_new_model(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs, plan: Plan) -> schema.Recipe:
+    model = transformer_config(config, inputs, plan.patch_size) | plan.size.config()
+    model["pixel_range"] = inputs.vae is None
+    model["data_std"] = data_std(config, inputs)
+    shift = resolution_shift(inputs.model_size)
+    whitening = WHITENING if plan.size.width <= WHITEN_WIDTH else None
+    return replace(
+        recipe,
+        model=model,
+        optimization=replace(recipe.optimization, muon=replace(MUON, whitening=whitening)),
+        sampling=replace(recipe.sampling, shift=shift, guidance_scale=guidance_scale(config, inputs)),
+        denoising=schema.Denoising(LOGIT_MEAN + math.log(shift)),
+    )
+
+
+def for_article(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) -> schema.Recipe:
+    """The MMDiT article's model, with its own recipe."""
+    patch_size = config.model.patch_size or 4
+    model = transformer_config(config, inputs, patch_size) | TUTORIAL_CONFIG
+    model["position_table_size"] = [math.ceil(side / patch_size) for side in inputs.model_size]
+    return replace(
+        recipe,
+        model=model,
+        schedule=replace(recipe.schedule, learning_rate=1e-4, warmup_steps=1, decay_share=0.0),
+        optimization=replace(recipe.optimization, adamw=replace(ADAMW, beta2=0.999, weight_decay=0.01), muon=None),
+        sampling=replace(recipe.sampling, flow_scheduler="euler", num_inference_steps=100),
+        denoising=schema.Denoising(logit_mean=None),
+    )
+
+
+def for_fine_tuning(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) -> schema.Recipe:
+    assert inputs.base is not None
+    shift = base_shift(inputs)
+    sampling = replace(
+        recipe.sampling,
+        shift=shift,
+        num_inference_steps=inputs.base.config.num_inference_steps,
+        guidance_scale=inputs.base.config.guidance_scale,
+    )
+    recipe = replace(recipe, sampling=sampling, denoising=schema.Denoising(LOGIT_MEAN + math.log(shift)))
+    rank = config.model.rank
+    if not rank:
+        return with_learning_rate(recipe, recipe.schedule.learning_rate / 4)
+    return replace(
+        recipe,
+        lora=schema.Lora(rank, config.model.lora_alpha or rank, layer_types=["Linear", "Conv2d"]),
+        # AdamW has only the label table, where the base's rows must stay as they are.
+        optimization=replace(recipe.optimization, adamw=replace(ADAMW, weight_decay=0.0)),
+    )
+
+
+def for_distillation(recipe: schema.Recipe, inputs: Inputs) -> schema.Recipe:
+    return replace(
+        with_learning_rate(recipe, recipe.schedule.learning_rate / 4),
+        batching=replace(recipe.batching, condition_dropout=0.0),
+        sampling=schema.Sampling("euler", base_shift(inputs), num_inference_steps=2, guidance_scale=1.0),
+        distillation=schema.Distillation(teacher_steps=16),
+    )
+
+
+def for_autoencoding(recipe: schema.Recipe, inputs: Inputs, machine: Machine) -> schema.Recipe:
+    _, height, width, channels = inputs.data.shape
+    return replace(
+        with_learning_rate(recipe, 3e-3),
+        model=autoencoder_config([height, width], channels, on_cpu=machine.device_type == "cpu"),
+        # Enough to keep the latents smooth and bounded, too little to blur the pictures.
+        autoencoding=schema.Autoencoding(kl_weight=1e-3),
+    )
+
+
+def transformer_config(config: TrainConfig, inputs: Inputs, patch_size: int) -> dict[str, Json]:
+    """The keys that follow from the data and the flags, whatever the model's size."""
+    asked = config.model
+    height, width = inputs.model_size
+    longest = max(height, width)
+    if patch_size > max(2, longest) or longest > MOST_PATCHES_A_SIDE * patch_size:
+        raise UserError(
+            f"--patch_size must give 1 to {MOST_PATCHES_A_SIDE} patches a side, and the model sees {height} x {width}."
+        )
+    return {
+        "sample_size": [height, width],
+        "in_channels": inputs.vae.config.latent_channels if inputs.vae else inputs.data.shape[3],
+        "class_names": inputs.data.class_names,
+        "text_dim": inputs.text_encoder.config.hidden_size if inputs.text_encoder else None,
+        "dual_stream": asked.dual_stream and asked.preset != "dit",
+        "prediction_type": "epsilon" if asked.objective == "ddpm" else "flow_prediction",
+        "upsample_from": small_size(asked.upsample_from, height, width) if asked.upsample_from else None,
+        "patch_size": patch_size,
+    }
+
+
+def small_size(small_height: int, height: int, width: int) -> list[int]:
+    if small_height >= height:
+        raise UserError(f"--upsample_from {small_height} must be less than the images' height, {height}.")
+    return [small_height, max(1, round(width * small_height / height))]
+
+
+def data_std(config: TrainConfig, inputs: Inputs) -> float:
+    if inputs.vae:
+        return 1.0
+    if config.model.upsample_from:  # it models only what the enlarged picture lacks
+        return 0.25
+    return 0.5
+
+
+def guidance_scale(config: TrainConfig, inputs: Inputs) -> float:
+    """The more there is to get right, the more guidance helps before it costs variety."""
+    conditional = inputs.data.class_names or inputs.text_encoder
+    if not conditional or not config.optimization.condition_dropout or config.model.upsample_from:
+        return 1.0
+    if inputs.text_encoder or inputs.data.shape[3] > 1:
+        return 2.0
+    return 1.3
+
+
+def resolution_shift(size: Sequence[int]) -> float:
+    """Larger images keep more of their shape under the same noise (Esser et al. 2024, section 5.3.2)."""
+    return math.sqrt(max(1.0, math.prod(size) / 32**2))
+
+
+def base_shift(inputs: Inputs) -> float:
+    """The base's own shift, carried over to the size of the new data."""
+    assert inputs.base is not None
+    scheduler = inputs.base.scheduler
+    is_multistep = hasattr(scheduler, "convert_model_output")
+    shift = scheduler.config.get("flow_shift" if is_multistep else "shift", 1.0)
+    return shift * (resolution_shift(inputs.model_size) / resolution_shift(inputs.base.transformer.trained_size))

@@ -1,0 +1,134 @@
+"""How large a model and a batch the data, the machine and the budget allow. Nothing here knows a data set's name.
+
+Costs are counted, not timed: a timing would pick another model on every run.
+"""
+
+import math
+from dataclasses import dataclass
+
+from ..config.training import TrainConfig
+from ..hardware import Machine
+from ..inputs import Inputs
+from .presets import ARTICLE_PRESETS, AUTOMATIC, RECOMPUTE_PARAMETERS, SIZES, Size
+
+LEAST_SAMPLES = 75_000  # that the smallest model needs to see; a larger one needs more
+CPU_BATCH = 64  # of all processes together, since they share the cores
+GPU_BATCH = 256  # for each device: with fewer, a small model's step is no shorter
+LEAST_GPU_BATCH = 32
+MOST_GLOBAL_BATCH = 2048  # beyond it, more images a step hardly save steps
+ARTICLE_BATCH = 256
+KERNELS_A_STEP = 500  # outside the blocks, with the optimizer's
+KERNELS_A_BLOCK = 200
+USUAL_TEXT_TOKENS = 16
+QUERY_TOKENS = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    size: Size
+    patch_size: int
+    batch_size: int  # of all processes and accumulation steps together
+    step_seconds: float  # nominal
+    steps: float  # that the budget pays for, at that pace
+
+
+@dataclass(frozen=True)
+class Planner:
+    config: TrainConfig
+    inputs: Inputs
+    machine: Machine
+
+    def plan(self) -> Plan:
+        size = self.choose_size()
+        batch_size = self.batch_size(size)
+        steps = self.samples_seen(size, batch_size) / batch_size
+        return Plan(size, self.patch_size(size), batch_size, self.step_seconds(size, batch_size), steps)
+
+    def choose_size(self) -> Size:
+        """The largest that the budget can train and that the data can fill, unless it is given."""
+        if self.inputs.base:
+            model = self.inputs.base.transformer
+            tokens = math.ceil(math.prod(self.inputs.model_size) / model.config.patch_size**2)
+            return Size(model.config.num_layers, model.output.in_features, tokens, model.config.conv_channels)
+        if self.config.model.preset in SIZES:
+            return SIZES[self.config.model.preset]
+        smallest, *larger = (SIZES[name] for name in AUTOMATIC)
+        data_values = math.prod(self.inputs.data.shape)
+        for size in reversed(larger):
+            needed = LEAST_SAMPLES * (size.parameters / smallest.parameters) ** 0.75
+            if size.parameters <= data_values / 2 and self.samples_seen(size, self.batch_size(size)) >= needed:
+                return size
+        return smallest
+
+    def count_patches(self, patch_size: int) -> int:
+        return math.prod(math.ceil(side / patch_size) for side in self.inputs.model_size)
+
+    def patch_size(self, size: Size) -> int:
+        if self.config.model.patch_size:
+            return self.config.model.patch_size
+        patch_size = 2
+        while self.count_patches(patch_size) > 1.6 * size.tokens:
+            patch_size *= 2
+        return patch_size
+
+    def batch_size(self, size: Size) -> int:
+        asked = self.config.optimization
+        passes = self.machine.devices * asked.gradient_accumulation_steps
+        if asked.train_batch_size:
+            return passes * asked.train_batch_size
+        return passes * min(math.ceil(self.usual_batch_size() / passes), self.images_that_fit(size))
+
+    def usual_batch_size(self) -> int:
+        if self.config.model.preset in ARTICLE_PRESETS:
+            return ARTICLE_BATCH
+        if self.machine.device_type == "cpu":
+            batch_size = CPU_BATCH
+        else:
+            each = max(LEAST_GPU_BATCH, min(GPU_BATCH, MOST_GLOBAL_BATCH // self.machine.devices))
+            batch_size = each * self.machine.devices
+        if self.config.model.objective == "vae":
+            return batch_size // 4
+        return batch_size
+
+    def images_that_fit(self, size: Size) -> int:
+        """A power of two whose activations take, by a rough count, under half of a device's memory."""
+        pixels = math.prod(self.inputs.model_size)
+        condition_tokens = self.inputs.max_sequence_length if self.inputs.text_encoder else QUERY_TOKENS
+        tokens = pixels / self.patch_size(size) ** 2 + condition_tokens
+        if size.parameters >= RECOMPUTE_PARAMETERS or self.config.device.gradient_checkpointing:
+            copies = 24 + size.layers
+        else:
+            copies = 24 * size.layers
+        values = tokens * size.width * copies + 3 * pixels * size.conv_channels
+        value_bytes = 4 if self.machine.precision == "no" else 2
+        images = self.machine.memory / 2 / (values * value_bytes)
+        return 2 ** max(0, math.floor(math.log2(images)))
+
+    def image_flops(self, size: Size) -> float:
+        """Forward and backward."""
+        condition_tokens = USUAL_TEXT_TOKENS if self.inputs.text_encoder else QUERY_TOKENS
+        tokens = self.count_patches(self.patch_size(size)) + condition_tokens
+        blocks = size.layers * tokens * (12 * size.width**2 + 2 * tokens * size.width)
+        stem_pixels = math.prod(self.inputs.model_size) / 4
+        convolutions = stem_pixels * size.conv_channels * (9 * size.conv_channels + 2 * size.width)
+        return 6 * (blocks + convolutions)
+
+    def step_seconds(self, size: Size, batch_size: int) -> float:
+        machine = self.machine
+        seconds = batch_size * self.image_flops(size) / (machine.devices * machine.flops)
+        seconds += machine.kernel_seconds * (KERNELS_A_STEP + KERNELS_A_BLOCK * size.layers)
+        if machine.devices > 1:  # each sends and receives its float32 gradients
+            seconds += 8 * size.parameters / machine.link_bytes_per_second
+        return seconds
+
+    def samples_seen(self, size: Size, batch_size: int) -> float:
+        """About how many the budget pays for."""
+        budget = self.config.budget
+        limits = []
+        if budget.max_train_minutes:
+            limits.append(60 * budget.max_train_minutes * batch_size / self.step_seconds(size, batch_size))
+        if budget.max_train_steps:
+            limits.append(budget.max_train_steps * batch_size)
+        if budget.num_train_epochs:
+            limits.append(budget.num_train_epochs * len(self.inputs.data))
+        return min(limits)

@@ -1,0 +1,46 @@
+"""What a run makes: the model to train, what it is fed, and how it is shown and saved."""
+
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from torch import nn
+
+from ..data.cache import Dataset
+from ..data.source import Samples
+from ..objectives import Objective
+from ..storage import Json
+from .preview import Preview
+
+
+class Task(Protocol):
+    """Methods that take `trained` are handed the average of `model`'s weights."""
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def objective(self) -> Objective: ...
+
+    @property
+    def samples(self) -> Samples:
+        """The training data, encoded."""
+
+    @property
+    def draws_new_pictures(self) -> bool:
+        """Unlike an autoencoder or an upsampler, which are handed a training picture and meant to give it back."""
+
+    def encode(self, data: Dataset) -> Samples: ...
+
+    def repeated_parts(self) -> list[nn.Module]:
+        """What `torch.compile` is given. Equal blocks are compiled only once."""
+
+    def enable_gradient_checkpointing(self) -> None: ...
+
+    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray) -> np.ndarray:
+        """uint8 (N, H, W, C): the model's counterpart of each of these rows."""
+
+    def preview(self, trained: nn.Module) -> Preview: ...
+
+    def export(self, trained: nn.Module, folder: Path, record: dict[str, Json]) -> None:
+        """Save what users load. `record` holds the facts for the card."""

@@ -1,0 +1,193 @@
+"""Training a transformer that draws: from scratch, from a base, as an adapter, or from a teacher."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from diffusers import DDIMScheduler, DPMSolverMultistepScheduler, FlowMatchEulerDiscreteScheduler, SchedulerMixin
+from torch import nn
+
+from .. import hardware
+from ..data.cache import Dataset
+from ..data.encoded import as_tensor, cached_latents, cached_text, to_bytes
+from ..data.fields import Captions, Field, Labels, Latents, Pixels
+from ..data.source import Samples
+from ..errors import UserError
+from ..evaluation.generation import generate_like
+from ..hub.adapter import save_adapter
+from ..inputs import Inputs
+from ..modeling_mmdit import MMDiTTransformer2DModel
+from ..objectives import Objective
+from ..objectives.denoising import Denoising
+from ..objectives.distillation import Distillation
+from ..pipeline import MMDiTPipeline
+from ..pipeline_mmdit import matched_scheduler, vae_factor
+from ..recipe.schema import Recipe
+from ..storage import Json
+from . import lora
+from .preview import Preview, evenly_spaced
+from .recomputation import recompute_activations
+
+PREVIEW_ROWS = 16
+PREVIEW_COLUMNS = 8
+PREVIEW_PIXELS = 2**17
+
+
+class GenerationTask:
+    def __init__(
+        self,
+        recipe: Recipe,
+        inputs: Inputs,
+        device: torch.device,
+        precision: str,
+        preview_prompts: Sequence[str],
+        say: Callable[[str], None],
+    ) -> None:
+        self.recipe = recipe
+        self.inputs = inputs
+        self.device = device
+        self.precision = precision
+        self.preview_prompts = preview_prompts
+        self.say = say
+        self.model = build_transformer(recipe, inputs).to(device).train()
+        self.draws_new_pictures = not self.model.config.upsample_from
+        self.samples = self.encode(inputs.data)
+        self.objective = self.build_objective()
+
+    def build_objective(self) -> Objective:
+        if self.recipe.denoising:
+            return Denoising(self.model, self.recipe.denoising.logit_mean)
+        assert self.recipe.distillation is not None and self.inputs.base is not None
+        return Distillation(
+            teacher=self.inputs.base.transformer.to(self.device),
+            guidance_scale=self.inputs.base.config.guidance_scale,
+            null=self.samples.null(self.device),
+            shift=self.recipe.sampling.shift,
+            teacher_steps=self.recipe.distillation.teacher_steps,
+        )
+
+    def pipeline(self, transformer: nn.Module) -> MMDiTPipeline:
+        inputs = self.inputs
+        pipe = MMDiTPipeline(
+            transformer,
+            self.scheduler(),
+            inputs.vae,
+            inputs.text_encoder,
+            inputs.tokenizer,
+            num_inference_steps=self.recipe.sampling.num_inference_steps,
+            guidance_scale=self.recipe.sampling.guidance_scale,
+            max_sequence_length=inputs.base.config.max_sequence_length if inputs.base else inputs.max_sequence_length,
+        )
+        pipe.set_progress_bar_config(disable=True)
+        pipe.cuda_graphs = False  # previews are rare, and a graph would hold memory between them
+        return pipe.to(self.device)
+
+    def scheduler(self) -> SchedulerMixin:
+        sampling = self.recipe.sampling
+        if self.model.config.prediction_type == "epsilon":
+            scheduler = DDIMScheduler()
+        elif sampling.flow_scheduler == "dpm_solver":
+            scheduler = DPMSolverMultistepScheduler(flow_shift=sampling.shift)
+        else:
+            scheduler = FlowMatchEulerDiscreteScheduler(shift=sampling.shift)
+        return matched_scheduler(scheduler, self.model.config, in_pixels=self.inputs.vae is None)
+
+    def encode(self, data: Dataset) -> Samples:
+        pipe = self.pipeline(self.model)
+        fields = {"image": self.encode_images(data, pipe)}
+        if pipe.text_encoder is not None:
+            fields["caption"] = self.encode_captions(data, pipe)
+        elif pipe.class_names:
+            fields["label"] = encode_labels(data, pipe.class_names)
+        return Samples(fields, torch.arange(len(data)))
+
+    def encode_images(self, data: Dataset, pipe: MMDiTPipeline) -> Field:
+        if pipe.vae is None:
+            return Pixels(as_tensor(data.images))
+        with hardware.autocast(self.device, self.precision):
+            return Latents(as_tensor(cached_latents(data, pipe.vae, self.recipe.batching.random_flip, self.precision)))
+
+    def encode_captions(self, data: Dataset, pipe: MMDiTPipeline) -> Captions:
+        tokens, starts, cut = cached_text(data, pipe)
+        if cut:
+            self.say(f"{cut:,} captions were cut to {pipe.config.max_sequence_length} tokens (--max_sequence_length).")
+        padded_length = None if self.device.type == "cpu" else int(np.diff(starts).max())
+        return Captions(torch.from_numpy(data.conditions), as_tensor(tokens), torch.from_numpy(starts), padded_length)
+
+    def repeated_parts(self) -> list[nn.Module]:
+        return list(self.model.blocks)
+
+    def enable_gradient_checkpointing(self) -> None:
+        recompute_activations(self.model)
+
+    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray) -> np.ndarray:
+        with hardware.autocast(self.device, self.precision):
+            return generate_like(self.pipeline(trained), data, rows, seed=0)
+
+    def preview(self, trained: nn.Module) -> Preview:
+        """A line of pictures for each of some classes or prompts, always from the same noise."""
+        data = self.inputs.data
+        prompts = list(self.preview_prompts) if self.inputs.text_encoder else []
+        examples = preview_examples(data)
+        lines = len(prompts or examples)
+        decoding_cost = 8 if vae_factor(self.inputs.vae) >= 8 else 1  # a large VAE costs more than the sampling
+        affordable = PREVIEW_PIXELS // (decoding_cost * lines * math.prod(data.shape[1:3]))
+        columns = max(1, min(PREVIEW_COLUMNS, affordable))
+        if self.model.config.upsample_from:
+            images = self.images_like(trained, data, np.array(evenly_spaced(len(data), lines * columns)))
+        elif prompts:
+            images = self.draw_prompts(trained, prompts, columns)
+        else:
+            images = self.images_like(trained, data, examples.repeat(columns))
+        return Preview(images, columns if columns > 2 else None)
+
+    def draw_prompts(self, trained: nn.Module, prompts: list[str], repeats: int) -> np.ndarray:
+        pipe = self.pipeline(trained)
+        generator = torch.Generator().manual_seed(0)
+        with hardware.autocast(self.device, self.precision):
+            return to_bytes(pipe(prompts, num_images_per_prompt=repeats, generator=generator, output_type="pt").images)
+
+    def export(self, trained: nn.Module, folder: Path, record: dict[str, Json]) -> None:
+        if self.recipe.lora:
+            assert self.inputs.base is not None
+            save_adapter(trained, folder, self.inputs.base.class_names, record["base_model"])
+            trained = lora.merged(trained)
+        pipe = self.pipeline(trained)
+        pipe.register_to_config(training=record)
+        pipe.save_pretrained(folder)
+
+
+def build_transformer(recipe: Recipe, inputs: Inputs) -> MMDiTTransformer2DModel:
+    if inputs.base is None:
+        return MMDiTTransformer2DModel(**recipe.model)
+    base = inputs.base.transformer
+    model = base.variant(sample_size=inputs.model_size, jump_embedding=recipe.distillation is not None)
+    known = inputs.base.class_names
+    if known:  # a new class starts as the null label, which already draws plausible images
+        null = model.label_embedding.weight[-1].detach()
+        model.set_classes({name: null for name in inputs.data.class_names or [] if name not in known})
+    if recipe.lora:
+        if model.config.position_table_size != base.config.position_table_size:
+            raise UserError(
+                "This model's learned positions cannot grow in an adapter; leave out --rank or --resolution."
+            )
+        lora.attach(model, recipe.lora, len(known))
+    return model
+
+
+def encode_labels(data: Dataset, class_names: Sequence[str]) -> Labels:
+    """A held-out class that training lacks gets the null label."""
+    ids = {name: index for index, name in enumerate(class_names)}
+    null_id = len(ids)
+    translation = torch.tensor([ids.get(name, null_id) for name in data.class_names or [""]])
+    return Labels(translation[data.conditions], null_id)
+
+
+def preview_examples(data: Dataset) -> np.ndarray:
+    """A row of the data for each line of a preview."""
+    if not (data.class_names or data.captions):
+        return np.zeros(PREVIEW_COLUMNS, np.int64)
+    _, first_rows = np.unique(data.conditions, return_index=True)
+    return first_rows[evenly_spaced(len(first_rows), PREVIEW_ROWS)]

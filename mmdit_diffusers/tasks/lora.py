@@ -1,0 +1,42 @@
+"""Training a LoRA adapter: attaching it, and merging it."""
+
+import copy
+
+import torch
+from diffusers.loaders import PeftAdapterMixin
+from torch import Tensor, nn
+
+from ..errors import require
+from ..modeling_mmdit import MMDiTTransformer2DModel
+from ..recipe.schema import Lora
+
+
+def attach(model: MMDiTTransformer2DModel, lora: Lora, known_classes: int) -> None:
+    """Freeze the model; only the adapter and the rows of new classes will learn."""
+    peft = require("peft", "lora")
+    layer_types = tuple(getattr(nn, name) for name in lora.layer_types)
+    targets = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, layer_types) and getattr(layer, "groups", 1) == 1  # peft cannot merge a depthwise one
+    ]
+    model.requires_grad_(False)
+    model.add_adapter(peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets))
+
+    classes = len(model.config.class_names or [])
+    if model.label_embedding is None or classes == known_classes:
+        return
+
+    def only_new_rows(gradient: Tensor) -> Tensor:
+        kept = torch.zeros_like(gradient)
+        kept[known_classes:classes] = gradient[known_classes:classes]
+        return kept
+
+    model.label_embedding.weight.requires_grad_().register_hook(only_new_rows)
+
+
+def merged(model: PeftAdapterMixin) -> nn.Module:
+    model = copy.deepcopy(model)
+    model.fuse_lora()
+    model.unload_lora()
+    return model
