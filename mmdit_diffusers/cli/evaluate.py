@@ -1,123 +1,138 @@
+"""`mmdit evaluate`: draw samples like the real images, measure them, and keep the results."""
+
 import os
-import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from ..data.cache import Dataset, to_picture
+from ..data.cache import Dataset
 from ..data.load import load, refuse_inside, skip_report
 from ..errors import UserError
-from ..evaluation import distances
-from ..evaluation.features import Extractor, load_extractor
+from ..evaluation.copies import MAX_COPY_SHARE
 from ..evaluation.generation import generate_like
+from ..evaluation.measuring import Evaluator
+from ..evaluation.reporting import Setting, nearest_sheet, store_result, summary
 from ..hub import card
-from ..pictures import grid
 from ..pipeline import MMDiTPipeline
 from ..pretrained import hub_id
-from ..storage import read_json, write_json
 from .flags import EvaluateFlags
 from .loading import framed_for, known_classes, mixed_precision, open_pipeline
 
 NEAREST_SHEET = "nearest_training_images.png"  # shows training images, so it is never pushed
 
 
-def check_data(pipe: MMDiTPipeline, data: Dataset) -> None:
-    if len(data) < 16:
-        raise UserError(f"Evaluation needs at least 16 real images, and the data has {len(data)}.")
+def join_processes(flags: EvaluateFlags) -> PartialState | None:
+    """The group of processes that a launcher started, if one did."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return None
+    return PartialState(cpu=flags.device == "cpu" or not torch.accelerator.is_available())
+
+
+def open_with_digest(source: str, device: str | torch.device | None) -> tuple[MMDiTPipeline, str]:
+    """The pipeline, and the digest of the very weights that it holds: a run may replace its files at any time."""
+    folder = Path(source).expanduser()
+    while True:
+        digest = card.weights_digest(folder)
+        pipe = open_pipeline(source, device)
+        assert pipe.source_folder is not None
+        if pipe.source_folder != folder:  # a snapshot from the Hub, which never changes
+            return pipe, card.weights_digest(pipe.source_folder)
+        if card.weights_digest(folder) == digest:
+            return pipe, digest
+
+
+def load_real_images(pipe: MMDiTPipeline, flags: EvaluateFlags) -> Dataset:
+    data = load(flags.data, framed_for(pipe, flags))
     if pipe.transformer.config.text_dim and not data.captions:
         raise UserError(f"The pipeline follows captions, but the data is {data.summary()}.")
     if pipe.class_names:
         known_classes(pipe, data)
+    return data
 
 
-def measure(
-    flags: EvaluateFlags, pipe: MMDiTPipeline, data: Dataset, extractor: Extractor, rows: np.ndarray, images: np.ndarray
-) -> dict[str, float]:
-    real_rows = np.unique(rows)
-    generated, real = extractor.features(images), extractor.cached_features(data, real_rows)
-    metrics = distances.distances(generated, real, extractor.name)
-    conditions = torch.from_numpy(data.conditions)
-    if len(pipe.class_names) > 1:
-        metrics |= distances.class_accuracy(generated, conditions[rows], real, conditions[real_rows], extractor.name)
-    if data.captions and pipe.transformer.config.text_dim and flags.clip_model != "none":
-        try:
-            scorer = distances.ClipScorer(flags.clip_model, pipe.device)
-        except UserError as error:
-            print(f"The CLIP score was not measured. {error}", file=sys.stderr)
-        else:
-            name = hub_id(flags.clip_model) or Path(flags.clip_model).name
-            metrics[f"CLIP score ({name})"] = scorer.score(images, [data.captions[index] for index in conditions[rows]])
-    return metrics
-
-
-def check_copying(images: np.ndarray, data: Dataset, device: torch.device, sheet: Path) -> float:
-    """Draws the most suspect samples, each left of its nearest training image, and returns the share of copies."""
-    rows, ratios = distances.nearest_training_images(images, data, device)
-    pairs = [(images[index], data.images[rows[index]]) for index in ratios.argsort()[:32].tolist()]
-    grid([to_picture(image) for pair in pairs for image in pair], 8).save(sheet)
-    return (ratios < distances.COPY_RATIO).float().mean().item()
-
-
-def store(result: dict[str, Any], folder: Path) -> None:
-    """Keep other measurements of the same weights beside this one."""
-    earlier = read_json(folder / card.RESULTS) if (folder / card.RESULTS).exists() else []
-    setting = ("weights", "data", "features", "num_samples", "steps", "guidance")
-    write_json(
-        folder / card.RESULTS, [*(old for old in earlier if any(old[key] != result[key] for key in setting)), result]
+def describe(flags: EvaluateFlags, pipe: MMDiTPipeline, weights: str, evaluator: Evaluator) -> Setting:
+    steps = flags.num_inference_steps
+    if steps is None:
+        steps = pipe.config.num_inference_steps
+    guidance = flags.guidance_scale
+    if guidance is None:
+        guidance = pipe.config.guidance_scale
+    return Setting(
+        weights=weights,
+        data=hub_id(flags.dataset_name) or f"local data {evaluator.data.digest[:8]}",
+        features=evaluator.extractor.name if evaluator.extractor else None,
+        num_samples=len(evaluator.rows),
+        num_real=len(evaluator.real_rows),
+        steps=steps,
+        guidance=guidance,
+        seed=flags.seed,
     )
 
 
+def draw(flags: EvaluateFlags, pipe: MMDiTPipeline, evaluator: Evaluator, setting: Setting, share: slice) -> np.ndarray:
+    with mixed_precision(pipe, flags):
+        return generate_like(
+            pipe,
+            evaluator.data,
+            evaluator.rows[share],
+            seed=setting.seed,
+            first=share.start,
+            batch_size=flags.batch_size,
+            num_inference_steps=setting.steps,
+            guidance_scale=setting.guidance,
+        )
+
+
+def draw_together(
+    flags: EvaluateFlags, pipe: MMDiTPipeline, evaluator: Evaluator, setting: Setting, processes: PartialState
+) -> np.ndarray:
+    """Each process draws its share, and all get the whole."""
+    if len(set(gather_object([setting.weights]))) > 1:
+        raise UserError(f"The weights in {flags.pipeline} changed while the processes loaded them; run this again.")
+    start = setting.num_samples * processes.process_index // processes.num_processes
+    stop = setting.num_samples * (processes.process_index + 1) // processes.num_processes
+    samples = draw(flags, pipe, evaluator, setting, slice(start, stop))
+    return np.concatenate(gather_object([samples]))
+
+
 def run(flags: EvaluateFlags) -> None:
-    on_cpu = flags.device == "cpu" or not torch.accelerator.is_available()
-    state = PartialState(cpu=on_cpu) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
-    rank, ranks = (state.process_index, state.num_processes) if state else (0, 1)
-    pipe = open_pipeline(flags.pipeline, state.device if state else flags.device)
+    processes = join_processes(flags)
+    pipe, weights = open_with_digest(flags.pipeline, processes.device if processes else flags.device)
     assert pipe.source_folder is not None
     output = flags.output_dir or (Path("evaluation") if hub_id(flags.pipeline) else pipe.source_folder)
     refuse_inside(flags.data, output, "--output_dir")
-    data = load(flags.data, framed_for(pipe, flags))
-    check_data(pipe, data)
-    extractor = load_extractor(flags.features, pipe.device, flags.feature_size, flags.inception_weights)
+    data = load_real_images(pipe, flags)
+    evaluator = Evaluator(data, flags.num_samples, pipe.device)
+    evaluator.use_features(flags.features, flags.feature_size, flags.inception_weights)
+    setting = describe(flags, pipe, weights, evaluator)
 
-    # The real images are the same for every seed, so that their features stay cached.
-    rows = np.resize(np.random.default_rng(0).permutation(len(data)), flags.num_samples)
-    steps = pipe.config.num_inference_steps if flags.num_inference_steps is None else flags.num_inference_steps
-    guidance = pipe.config.guidance_scale if flags.guidance_scale is None else flags.guidance_scale
-    first, last = (len(rows) * place // ranks for place in (rank, rank + 1))
-    with mixed_precision(pipe, flags):
-        call: dict[str, Any] = {"num_inference_steps": steps, "guidance_scale": guidance}
-        images = generate_like(pipe, data, rows[first:last], flags.seed, first, flags.batch_size, **call)
-    if state:
-        images = np.concatenate(gather_object([images]))
-        state.destroy_process_group()
-    if rank:
-        return
+    if processes is None:
+        samples = draw(flags, pipe, evaluator, setting, slice(0, flags.num_samples))
+    else:
+        samples = draw_together(flags, pipe, evaluator, setting, processes)
+        processes.destroy_process_group()
+        if not processes.is_main_process:
+            return
 
-    output.mkdir(parents=True, exist_ok=True)
-    metrics = measure(flags, pipe, data, extractor, rows, images)
-    metrics["Copies of training images"] = copies = check_copying(images, data, pipe.device, output / NEAREST_SHEET)
-    result = {
-        "weights": card.weights_digest(pipe.source_folder),
-        "data": hub_id(flags.dataset_name) or f"local data {data.digest[:8]}",
-        "features": extractor.name,
-        "num_samples": len(rows),
-        "num_real": min(len(rows), len(data)),
-        "steps": steps,
-        "guidance": guidance,
-        "seed": flags.seed,
-        "metrics": {name: float(f"{value:.4g}") for name, value in metrics.items()},
-    }
-    store(result, output)
+    clip_model = None
+    if pipe.transformer.config.text_dim and flags.clip_model != "none":
+        clip_model = flags.clip_model
+    evaluation = evaluator.measure(samples, by_class=len(pipe.class_names) > 1, clip_model=clip_model)
+
+    store_result(output / card.RESULTS, setting, evaluation)
+    nearest_sheet(samples, data.images, evaluation.copies).save(output / NEAREST_SHEET)
     if (output / "model_index.json").exists():
         card.write_card(output)
+
     if data.skipped:
         print(skip_report(data))
-    print(f"{len(rows):,} samples against {result['num_real']:,} real images, {steps} steps, guidance {guidance}:")
-    print("\n".join(f"  {value:10.4g}  {name}" for name, value in metrics.items()))
-    if copies > 0.01:
-        print(f"Warning: {copies:.0%} of the samples are near copies of training images.")
-    print(f"Results: {output / card.RESULTS}\nNearest training images: {output / NEAREST_SHEET}")
+    print(summary(setting, evaluation))
+    if evaluation.copies.share > MAX_COPY_SHARE:
+        print(f"Warning: {evaluation.copies.share:.1%} of the samples are copies of training images.")
+    if card.weights_digest(pipe.source_folder) != weights:
+        print(f"The weights in {flags.pipeline} have changed meanwhile; these figures are the earlier ones'.")
+    print(f"Results: {output / card.RESULTS}")
+    print(f"Nearest training images: {output / NEAREST_SHEET}")

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 
@@ -17,7 +18,8 @@ from mmdit_diffusers.data.load import load
 from mmdit_diffusers.errors import UserError
 from mmdit_diffusers.evaluation import distances
 from mmdit_diffusers.evaluation.classification import best_classes
-from mmdit_diffusers.evaluation.features import load_extractor
+from mmdit_diffusers.evaluation.clip import ClipScorer
+from mmdit_diffusers.evaluation.features import Extractor, load_extractor
 
 CPU = torch.device("cpu")
 
@@ -67,30 +69,6 @@ def test_real_images_are_near_the_floor_and_blur_and_noise_worsen_steadily(digit
         assert (np.diff(scores[:, :2], axis=0) > 0).all() and scores[-1, 0] > 5 * floor[0] and scores[-1, 3] < 0.5
 
 
-def test_class_accuracy_is_not_flattered_by_fitting():
-    generator = torch.Generator().manual_seed(0)
-    labels, (real, fake) = torch.arange(200) % 4, torch.randn(2, 200, 150, generator=generator)
-    assert max(distances.class_accuracy(fake, labels, real, labels, "").values()) < 0.35
-    signal = torch.eye(4).repeat_interleave(20, 1)[labels] * 2
-    real[:, :80] += signal
-    fake[:, :80] += signal
-    assert min(distances.class_accuracy(fake, labels, real, labels, "").values()) > 0.95
-    assert min(distances.class_accuracy(fake, labels.roll(1), real, labels, "").values()) < 0.05
-
-
-def test_a_model_that_copies_its_training_set_is_flagged(digits, tmp_path, monkeypatch):
-    monkeypatch.setattr(distances, "CHUNK_VALUES", 784 * 70)
-    np.savez(tmp_path / "half.npz", images=digits.images[::4])
-    training = load(tmp_path, DataConfig())
-    noisy = (
-        (training.images[::10] + np.random.default_rng(0).normal(0, 5, (125, 28, 28, 1))).clip(0, 255).astype(np.uint8)
-    )
-    rows, ratios = distances.nearest_training_images(noisy, training, CPU)
-    assert rows.tolist() == list(range(0, 1250, 10)) and (ratios < distances.COPY_RATIO).all()
-    _, ratios = distances.nearest_training_images(np.array(digits.images[1::40]), training, CPU)
-    assert (ratios < distances.COPY_RATIO).float().mean() < 0.02
-
-
 def test_evaluate_writes_results_into_the_card_until_the_weights_change(trained, shapes, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     mmdit("evaluate", run, data=shapes, features="pixels", num_samples=32, cache_dir=tmp_path / "cache")
@@ -124,12 +102,47 @@ def test_clip_score_and_dinov2_features_on_small_models(captioned, t5, tmp_path)
     mmdit("evaluate", run, data=captioned, features=tmp_path / "dino", feature_size=28, clip_model=clip, num_samples=16)
     assert {"CLIP score (clip)", "Frechet distance (dino-28)"} <= results(run)[0]["metrics"].keys()
 
-    scorer, pixels = distances.ClipScorer(str(clip), CPU), np.array(load(captioned, DataConfig()).images[:1])
+    scorer, pixels = ClipScorer(str(clip), CPU), np.array(load(captioned, DataConfig()).images[:1])
     inputs = scorer.processor(text=["bright left"], images=list(pixels), return_tensors="pt")
     for _ in range(2):  # a random model's cosine may be negative, which scores 0
         cosine = (scorer.model(**inputs).logits_per_image / scorer.model.logit_scale.exp()).item()
         assert scorer.score(pixels, ["bright left"]) == pytest.approx(max(0, 100 * cosine), abs=1e-3)
         scorer.model.text_projection.weight.data *= -1
+
+
+def test_networks_stored_in_bf16_are_run_in_float32(digits, tmp_path):
+    import transformers
+
+    config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    network = transformers.Dinov2Model(config).bfloat16()
+    network.save_pretrained(tmp_path / "bf16")
+    network.float().save_pretrained(tmp_path / "float32")
+    rows = np.arange(3)
+    with torch.autocast("cpu", torch.bfloat16):
+        features = load_extractor(str(tmp_path / "bf16"), CPU, 28).cached_features(digits, rows)
+    expected = load_extractor(str(tmp_path / "float32"), CPU, 28).features(digits.images[rows])
+    torch.testing.assert_close(features, expected, rtol=0, atol=1e-6)
+
+    clip = write_text_encoder(tmp_path / "clip", "clip")
+    transformers.CLIPModel.from_pretrained(clip).bfloat16().save_pretrained(clip)
+    transformers.CLIPProcessor(transformers.CLIPImageProcessor(), word_tokenizer()).save_pretrained(clip)
+    assert ClipScorer(str(clip), CPU).model.dtype == torch.float32
+
+
+def test_features_are_taken_without_tf32_which_is_then_put_back(digits, request):
+    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    for backend in backends:
+        request.addfinalizer(functools.partial(setattr, backend, "fp32_precision", backend.fp32_precision))
+        backend.fp32_precision = "tf32"
+    seen = []
+
+    def embed(images):
+        seen.extend(backend.fp32_precision for backend in backends)
+        return images.flatten(1)
+
+    Extractor("probe", CPU, embed).features(digits.images[:1])
+    assert seen == ["ieee", "ieee"]
+    assert [backend.fp32_precision for backend in backends] == ["tf32", "tf32"]
 
 
 def test_standard_inception_loads_from_a_local_copy(digits, tmp_path, monkeypatch):
