@@ -11,12 +11,12 @@ from accelerate.utils import gather_object
 from ..data.cache import Dataset
 from ..data.load import load, refuse_inside, skip_report
 from ..errors import UserError
-from ..evaluation.copies import MAX_COPY_SHARE
 from ..evaluation.generation import generate_like
 from ..evaluation.measuring import Evaluator
 from ..evaluation.reporting import Setting, nearest_sheet, store_result, summary
 from ..hub import card
 from ..pipeline import MMDiTPipeline
+from ..pipeline_mmdit import INDEX, RESULTS, copies_too_much, weights_digest
 from ..pretrained import hub_id
 from .flags import EvaluateFlags
 from .loading import framed_for, known_classes, mixed_precision, open_pipeline
@@ -35,12 +35,12 @@ def open_with_digest(source: str, device: str | torch.device | None) -> tuple[MM
     """The pipeline, and the digest of the very weights that it holds: a run may replace its files at any time."""
     folder = Path(source).expanduser()
     while True:
-        digest = card.weights_digest(folder)
+        digest = weights_digest(folder)
         pipe = open_pipeline(source, device)
         assert pipe.source_folder is not None
         if pipe.source_folder != folder:  # a snapshot from the Hub, which never changes
-            return pipe, card.weights_digest(pipe.source_folder)
-        if card.weights_digest(folder) == digest:
+            return pipe, weights_digest(pipe.source_folder)
+        if weights_digest(folder) == digest:
             return pipe, digest
 
 
@@ -122,17 +122,17 @@ def run(flags: EvaluateFlags) -> None:
         clip_model = flags.clip_model
     evaluation = evaluator.measure(samples, by_class=len(pipe.class_names) > 1, clip_model=clip_model)
 
-    store_result(output / card.RESULTS, setting, evaluation)
+    store_result(output / RESULTS, setting, evaluation)
     nearest_sheet(samples, data.images, evaluation.copies).save(output / NEAREST_SHEET)
-    if (output / "model_index.json").exists():
+    if (output / INDEX).exists():
         card.write_card(output)
 
     if data.skipped:
         print(skip_report(data))
     print(summary(setting, evaluation))
-    if evaluation.copies.share > MAX_COPY_SHARE:
+    if copies_too_much(evaluation.copies.share):
         print(f"Warning: {evaluation.copies.share:.1%} of the samples are copies of training images.")
-    if card.weights_digest(pipe.source_folder) != weights:
+    if weights_digest(pipe.source_folder) != weights:
         print(f"The weights in {flags.pipeline} have changed meanwhile; these figures are the earlier ones'.")
-    print(f"Results: {output / card.RESULTS}")
+    print(f"Results: {output / RESULTS}")
     print(f"Nearest training images: {output / NEAREST_SHEET}")

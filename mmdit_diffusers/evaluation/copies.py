@@ -14,7 +14,6 @@ from .precision import full_float32
 from .search import PictureIndex, read_chunks, to_device
 
 COPY_RATIO = 0.5
-MAX_COPY_SHARE = 0.02  # a model with more copies than this among its samples counts as copying
 RIVAL_RANK = 6
 UNRELATED = 1.0  # the distance of pictures with nothing in common; it stands in for rivals that a small set lacks
 # Pictures are versions of one another within this share of the set's usual distance, or within the least distance.

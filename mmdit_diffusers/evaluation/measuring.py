@@ -8,6 +8,7 @@ import torch
 
 from ..data.cache import Dataset
 from ..errors import UserError
+from ..pipeline_mmdit import COPIES_METRIC
 from .classes import ClassReport, Labelled, RidgeClassifier, class_distances, class_means, members
 from .clip import ClipScorer
 from .copies import Copies, CopyDetector
@@ -15,7 +16,6 @@ from .distances import distances
 from .features import Extractor, load_extractor, public_name
 from .search import distinct_rows
 
-COPIES_METRIC = "Copies of training images"
 FEWEST_FOR_FEATURES = 16
 
 

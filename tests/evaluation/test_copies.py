@@ -6,7 +6,8 @@ from scipy.ndimage import gaussian_filter
 from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.load import load
 from mmdit_diffusers.evaluation import search
-from mmdit_diffusers.evaluation.copies import MAX_COPY_SHARE, CopyDetector
+from mmdit_diffusers.evaluation.copies import CopyDetector
+from mmdit_diffusers.pipeline_mmdit import MOST_COPIES
 
 
 def to_bytes(pixels):
@@ -78,8 +79,8 @@ def test_new_digits_pass_even_when_smooth_and_copied_ones_do_not():
     digits = load(None, DataConfig()).images
     is_new = np.arange(len(digits)) % 16 == 0
     detector = CopyDetector(digits[~is_new])
-    assert detector.find(digits[is_new]).share < MAX_COPY_SHARE / 2
-    assert detector.find(blurred(digits[is_new], 0.6)).share < MAX_COPY_SHARE / 2
+    assert detector.find(digits[is_new]).share < MOST_COPIES / 2
+    assert detector.find(blurred(digits[is_new], 0.6)).share < MOST_COPIES / 2
     assert detector.find(noisy(digits[~is_new][::50], 8)).share > 0.95
 
 
