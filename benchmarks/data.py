@@ -27,9 +27,9 @@ def write_images(folder: Path, count: int, size: tuple[int, int], suffix: str) -
 
 def measure_ours(folder: Path, side: int) -> dict[str, float]:
     import torch
+    from mmdit_diffusers.data.batches import Batches, Samples
 
     from mmdit_diffusers.config.data import DataConfig
-    from mmdit_diffusers.data.batches import Batches, Samples
     from mmdit_diffusers.data.encoded import as_tensor
     from mmdit_diffusers.data.load import load
 

@@ -156,7 +156,7 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
     source = build_source(samples, recipe.batching, runtime)
     runtime.wait_for_all()  # for slower caches
 
-    state = TrainState(task.model, recipe.optimization, runtime)
+    state = TrainState(task.model, recipe.optimization, runtime.device, runtime.precision)
     if start:
         state.restore(start, runtime)
         runtime.say(f"Resuming from {start.folder}, at step {state.progress.step}.")
@@ -164,7 +164,9 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
     runtime.say(f"Device: {runtime.describe()}, mixed precision {runtime.precision}")
     if config.device.gradient_checkpointing:
         task.enable_gradient_checkpointing()
-    step = Step(state, task.objective, runtime, config.optimization.gradient_accumulation_steps)
+    step = Step(
+        state, runtime.wrap(task.model), task.objective, runtime, config.optimization.gradient_accumulation_steps
+    )
     observer = build_observer(job, task, state, held_out, len(source.share) // step.passes)
 
     progress = state.progress

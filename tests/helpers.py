@@ -165,13 +165,17 @@ def child(arguments, log, environment, prepare):
     main(arguments)
 
 
-def start(arguments, log, prepare=None, **environment):
+def start_function(function, *arguments):
     """A real process, forked from a server that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["mmdit_diffusers.cli.train", "matplotlib.figure", "pytest"])
-    process = context.Process(target=child, args=(arguments, log, environment, prepare))
+    process = context.Process(target=function, args=arguments)
     process.start()
     return process
+
+
+def start(arguments, log, prepare=None, **environment):
+    return start_function(child, arguments, log, environment, prepare)
 
 
 def free_port():

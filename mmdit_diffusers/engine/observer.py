@@ -26,7 +26,7 @@ class RunObserver:
 
     def validate(self) -> None:
         assert self.validation is not None
-        self.monitor.record_validation(self.validation.measure(self.state.averaged_model))
+        self.monitor.record_validation(self.validation.measure(self.state.ema.model))
 
     def save(self, finished: bool, in_a_hurry: bool) -> None:
         checkpoint = self.saver.save(in_a_hurry)

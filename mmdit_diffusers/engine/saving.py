@@ -26,9 +26,10 @@ class Saver:
     def save(self, in_a_hurry: bool) -> Path:
         """After a signal there are only seconds left, and none for pictures."""
         progress = self.state.progress
+        progress.scaler = self.state.scaler.state_dict()
 
         def export(target: Path) -> None:
-            self.task.export(self.state.averaged_model, target, self.provenance.record(progress))
+            self.task.export(self.state.ema.model, target, self.provenance.record(progress))
             if progress.losses and not in_a_hurry:
                 plot_losses(progress, target / card.LOSS_PLOT)
             if self.previews and not in_a_hurry:
@@ -42,7 +43,7 @@ class Saver:
     def draw_preview(self, target: Path) -> None:
         step = self.state.progress.step
         try:
-            picture = self.task.preview(self.state.averaged_model).picture()
+            picture = self.task.preview(self.state.ema.model).picture()
         except (FloatingPointError, RuntimeError, MemoryError) as error:  # no picture is worth a checkpoint
             if not isinstance(error, FloatingPointError) and not is_out_of_memory(error):
                 raise

@@ -6,25 +6,34 @@ from torch import Tensor, nn
 from ..recipe.schema import Optimization
 from .budget import Progress
 from .checkpoint import Checkpoint
-from .optimizer import Optimizer
+from .ema import Ema
+from .optimizer import Optimizer, trainable_parameters
 from .runtime import Runtime
+from .scaler import LossScaler
 
 
 class TrainState:
-    def __init__(self, model: nn.Module, recipe: Optimization, runtime: Runtime) -> None:
+    def __init__(self, model: nn.Module, recipe: Optimization, device: torch.device, precision: str) -> None:
         self.model = model
-        self.optimizer = Optimizer(model, recipe, torch.bfloat16 if runtime.precision == "bf16" else torch.float32)
-        self.averaged_model = self.optimizer.averaged
-        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
+        self.ema = Ema(model, recipe.ema_power)
+        self.optimizer = Optimizer(model, recipe, torch.bfloat16 if precision == "bf16" else torch.float32)
+        self.scaler = LossScaler(device, enabled=precision == "fp16")
         self.progress = Progress()
 
     def tensors(self) -> dict[str, Tensor]:
-        self.progress.scaler = self.scaler.state_dict()
-        return self.optimizer.tensors()
+        """Views that can be saved or loaded into."""
+        weights = {f"weights/{name}": weight.detach() for name, weight in trainable_parameters(self.model).items()}
+        return weights | self.ema.tensors() | self.optimizer.tensors()
+
+    def apply_gradients(self) -> Tensor:
+        """Returns 1, or 0 if they were not finite and so changed nothing."""
+        update = self.optimizer.step(self.scaler.scale)
+        self.ema.update(update)
+        self.scaler.update(update.is_finite)
+        return update.is_finite
 
     def restore(self, checkpoint: Checkpoint, runtime: Runtime) -> None:
         runtime.on_main(lambda: checkpoint.load_into(self.tensors()))
         runtime.broadcast(self.tensors().values())
         self.progress = checkpoint.progress
-        if self.progress.scaler:
-            self.scaler.load_state_dict(self.progress.scaler)
+        self.scaler.load_state_dict(self.progress.scaler)

@@ -4,7 +4,8 @@ import contextlib
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..data.fields import Batch
 from ..objectives import Objective
@@ -22,43 +23,65 @@ class StepReport:
     learning_rate: float
 
 
+def split_batch(batch: Batch, passes: int) -> list[Batch]:
+    return [{name: value.chunk(passes)[index] for name, value in batch.items()} for index in range(passes)]
+
+
 class Step:
-    def __init__(self, state: TrainState, objective: Objective, runtime: Runtime, passes: int) -> None:
+    """A process's share of the batch goes through `model` in some equal passes, whose gradients add up.
+
+    `model` is the state's, or a wrapper of it that shares gradients among processes.
+    """
+
+    def __init__(
+        self, state: TrainState, model: nn.Module, objective: Objective, runtime: Runtime, passes: int
+    ) -> None:
         self.state = state
+        self.model = model
         self.objective = objective
         self.runtime = runtime
         self.passes = passes
-        self.model = runtime.wrap(state.model)
-        self.totals: Tensor | int = 0
-        self.reported_step = state.progress.step
+        self.loss_names: list[str] = []
+        self.unreported: list[Tensor] = []  # for each step: its losses, then whether it was finite
+
+    def backward(self, **batch: Tensor) -> Tensor:
+        """One pass. Returns its part of each loss."""
+        with self.runtime.autocast():
+            named_losses = self.objective.losses(self.model, batch)
+        self.loss_names = list(named_losses)
+        losses = torch.stack(list(named_losses.values())) / self.passes
+        (losses.sum() * self.state.scaler.scale).backward()
+        return losses.detach()
+
+    def compute_gradients(self, batch: Batch) -> Tensor:
+        self.state.optimizer.drop_gradients()
+        *earlier, last = split_batch(batch, self.passes)
+        is_shared = isinstance(self.model, DistributedDataParallel)
+        with self.model.no_sync() if is_shared else contextlib.nullcontext():  # type: ignore[operator]
+            losses = [self.backward(**part) for part in earlier]
+        return sum(losses, self.backward(**last))
+
+    def apply_gradients(self) -> Tensor:
+        return self.state.apply_gradients()
 
     def __call__(self, batch: Batch, learning_rate: float) -> None:
-        state = self.state
-        state.optimizer.rate.fill_(learning_rate)
-        state.optimizer.refresh(state.progress.step)
-        total = torch.zeros_like(state.optimizer.rate)
-        for index in range(self.passes):
-            part = {key: value.chunk(self.passes)[index] for key, value in batch.items()}
-            no_sync = getattr(self.model, "no_sync", contextlib.nullcontext)
-            with contextlib.nullcontext() if index + 1 == self.passes else no_sync():
-                with self.runtime.autocast():
-                    loss = torch.stack(list(self.objective.losses(self.model, part).values())).sum() / self.passes
-                state.scaler.scale(loss).backward()
-            total += loss.detach()
-        state.scaler.unscale_(state.optimizer)
-        good = state.optimizer.step()
-        state.scaler.update()
-        self.totals = self.totals + torch.stack([total.nan_to_num(0, 0, 0) * good, good])
-        state.progress.step += 1
+        progress = self.state.progress
+        self.state.optimizer.prepare(progress.step, learning_rate)
+        losses = self.compute_gradients(batch)
+        is_finite = self.apply_gradients()
+        self.unreported.append(torch.cat([losses.nan_to_num(0, 0, 0) * is_finite, is_finite[None]]))
+        progress.step += 1
 
     def report(self) -> StepReport:
-        assert isinstance(self.totals, Tensor)
-        self.runtime.average([self.totals])
-        loss, good = self.totals.tolist()
-        skipped = self.state.progress.step - self.reported_step - round(good)
-        self.state.progress.skipped_steps += skipped
-        self.totals = 0
-        self.reported_step = self.state.progress.step
+        """This does wait for the device, and for the other processes."""
+        totals = torch.stack(self.unreported).sum(0)
+        self.runtime.average([totals])
+        *losses, finite_steps = totals.tolist()
+        skipped_steps = len(self.unreported) - round(finite_steps)
+        self.state.progress.skipped_steps += skipped_steps
+        self.unreported = []
+        means = {}
+        if finite_steps:
+            means = {name: loss / finite_steps for name, loss in zip(self.loss_names, losses, strict=True)}
         optimizer = self.state.optimizer
-        losses = {"loss": loss / good} if good else {}
-        return StepReport(losses, skipped, int(optimizer.failed_in_a_row.item()), optimizer.rate.item())
+        return StepReport(means, skipped_steps, int(optimizer.failures_in_a_row), float(optimizer.learning_rate))

@@ -1,6 +1,5 @@
 """Rectified flow and DDPM: predict the velocity, or the noise, of a noised image."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +9,7 @@ from torch import Tensor, nn
 from ..data.draws import Draws
 from ..data.fields import Batch
 from ..modeling_mmdit import MMDiTTransformer2DModel
-from ..pipeline_mmdit import UPSAMPLER_NOISE, add_noise
-
-
-def shrink(images: Tensor, size: Sequence[int]) -> Tensor:
-    return F.interpolate(images, tuple(size), mode="bilinear", antialias=True)
+from ..pipeline_mmdit import add_noise, shrink, upsampler_input
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ class Denoising:
         batch["noise"] = draws.normal(batch["data"])
         if small_size := self.process.config.upsample_from:
             small = shrink(batch["data"], small_size)
-            batch["low_resolution"] = small + UPSAMPLER_NOISE * draws.normal(small)
+            batch["low_resolution"] = upsampler_input(small, draws.normal(small))
         return batch
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:

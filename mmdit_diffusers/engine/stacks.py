@@ -1,0 +1,62 @@
+"""Parameters of one shape, updated together. A step is then a few operations for each shape, not for each parameter."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Update:
+    """What all stacks need to know of a step. Each is a scalar on the device, which the host never reads."""
+
+    gradient_factor: Tensor  # undoes loss scaling, and clips
+    is_finite: Tensor  # 1 or 0. A step that is not is skipped, by multiplying it by this
+    learning_rate: Tensor  # 0 for a skipped step
+    steps_taken: Tensor  # with this one; at least 1
+
+
+class Stack:
+    """The parameters stay ordinary ones, sharded or not. Only the optimizer's state is stored stacked."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], shape: tuple[int, ...], weight_decay: float) -> None:
+        self.names = list(parameters)
+        self.parameters: list[Tensor] = list(parameters.values())
+        self.shape = shape
+        self.weight_decay = weight_decay
+        self.momentum = torch.zeros_like(self.stacked(self.parameters))  # (parameters, *shape)
+
+    def stacked(self, tensors: Iterable[Tensor]) -> Tensor:
+        return torch.stack([tensor.detach().reshape(self.shape) for tensor in tensors])
+
+    def unstacked(self, stack: Tensor) -> list[Tensor]:
+        """Views, each shaped like its parameter."""
+        return [stack[index].view(parameter.shape) for index, parameter in enumerate(self.parameters)]
+
+    def named(self, kind: str, stack: Tensor) -> dict[str, Tensor]:
+        return {f"{kind}/{name}": view for name, view in zip(self.names, self.unstacked(stack), strict=True)}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.named("momentum", self.momentum)
+
+    def change(self, gradient: Tensor, update: Update) -> Tensor:
+        """Advance the state, and return what to add to the weights. `gradient` may be overwritten."""
+        raise NotImplementedError
+
+    def step(self, update: Update) -> None:
+        gradient = self.stacked(gradients(self.parameters)).mul_(update.gradient_factor).nan_to_num_(0, 0, 0)
+        change = self.change(gradient, update)
+        if self.weight_decay:
+            torch._foreach_mul_(self.parameters, 1 - update.learning_rate * self.weight_decay)
+        torch._foreach_add_(self.parameters, self.unstacked(change))
+
+
+def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """A parameter that the loss has not reached is given a gradient of zero."""
+    found = []
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        found.append(parameter.grad)
+    return found
