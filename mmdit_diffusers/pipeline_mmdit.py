@@ -7,7 +7,6 @@ its libraries. In order: schedulers, latents, pictures, the sampling loop, store
 import contextlib
 import copy
 import hashlib
-import importlib
 import inspect
 import itertools
 import json
@@ -601,18 +600,23 @@ def same_weights(first: Sequence[str], second: Sequence[str]) -> bool:
     return bool(first and second) and (first[0] in second or second[0] in first)
 
 
+def offloaded_weight(layer: nn.Module, name: str) -> Tensor:
+    """Sequential offloading leaves a placeholder in the layer, and keeps the weight in one of its hooks."""
+    hook: Any = layer._hf_hook
+    maps = (getattr(part, "weights_map", None) for part in getattr(hook, "hooks", [hook]))
+    return next(weights for weights in maps if weights is not None)[name]
+
+
 def model_fingerprint(model: nn.Module) -> list[str]:
     """That of the model under any adapters, whether it is compiled or offloaded."""
     weights = {}
     for prefix, layer in model.named_modules():
         if "lora_" in prefix:
             continue
-        with contextlib.ExitStack() as stack:
-            if any(weight.is_meta for weight in layer.parameters(recurse=False)):  # so accelerate is installed
-                stack.enter_context(importlib.import_module("accelerate.utils").align_module_device(layer, "cpu"))
-            for name, weight in layer.named_parameters(prefix, recurse=False):
-                stored_name = name.replace("_orig_mod.", "").replace("base_layer.", "")
-                weights[stored_name] = weight.detach().flatten()[:FINGERPRINT_VALUES].clone()
+        for name, weight in layer.named_parameters(recurse=False):
+            path = [part for part in [*prefix.split("."), name] if part not in ("", "_orig_mod", "base_layer")]
+            values = offloaded_weight(layer, name) if weight.is_meta else weight
+            weights[".".join(path)] = values.detach().flatten()[:FINGERPRINT_VALUES].clone()
     return fingerprint(weights)
 
 
@@ -796,6 +800,7 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Json]:
         raise PipelineError(f"{path} is damaged, or no safetensors file: {error}") from error
     if path.name == ADAPTER and (path.parent / INDEX).is_file():  # the pipeline beside it has this adapter merged in
         metadata["copies"] = folder_copies(path.parent) or metadata.get("copies")
+        metadata["merged_weights"] = folder_fingerprint(path.parent)
     return state, metadata
 
 
@@ -912,10 +917,12 @@ class MMDiTLoraMixin(LoraBaseMixin):
     def _check_base(self, adapter: Adapter, metadata: Json) -> None:
         remedy = "To load it all the same, pass --allow_other_base (in Python, allow_other_base=True)."
         fusions = self._fusions()
-        if any(fusion["adapter"] == adapter.digest for fusion in fusions):
+        trained_on = metadata.get("base_weights")  # version 0.2.0 did not record it
+        is_fused = any(fusion["adapter"] == adapter.digest for fusion in fusions)
+        is_own_pipeline = trained_on is None and same_weights(metadata.get("merged_weights", []), adapter.base)
+        if is_fused or is_own_pipeline:
             raise PipelineError(f"This adapter is fused into the model already, and would apply twice. {remedy}")
-        trained_on = metadata.get("base_weights")
-        if trained_on is None:  # version 0.2.0 did not record it
+        if trained_on is None:
             return
         ancestors = [adapter.base, *(fusion["base"] for fusion in fusions)]
         if not any(same_weights(trained_on, ancestor) for ancestor in ancestors):
