@@ -1,4 +1,6 @@
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
 import diffusers
@@ -9,6 +11,7 @@ from helpers import draw, seeded, tiny_pipeline, tiny_vae, write_text_encoder
 from PIL import Image
 
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel
+from mmdit_diffusers.evaluation.classification import best_classes
 from mmdit_diffusers.pipeline_mmdit import decode_latents, encode_images
 from mmdit_diffusers.pretrained import load_text_encoder
 
@@ -126,6 +129,9 @@ def test_classes_by_id_or_name():
         ({"prompt": "a cat"}, "pass `class_labels`"),
         ({"num_inference_steps": 0}, "num_inference_steps"),
         ({"guidance_scale": float("nan")}, "guidance_scale"),
+        ({"guidance_scale": 1e38}, "`guidance_scale` must be from 0 to 100"),
+        ({"image": torch.full((3, 8, 8), float("nan"))}, r"in \[0, 1\]"),
+        ({"image": []}, "list of images is empty"),
         ({"output_type": "jpeg"}, "output_type"),
         ({"generator": seeded(0, 1)}, "2 generators for 3 images"),
         ({"latents": torch.zeros(1, 3, 8, 8)}, "latents"),
@@ -329,3 +335,42 @@ def test_prompt_embeds_and_negative_prompts(t5):
     assert torch.equal(draw(pipe, prompt_embeds=embeds, guidance_scale=2), expected)
     assert not torch.equal(draw(pipe, "bright left", negative_prompt="top", guidance_scale=2), expected)
     torch.testing.assert_close(draw(pipe, "left", negative_prompt="left", guidance_scale=5), draw(pipe, "left"))
+
+
+@pytest.mark.parametrize("scheduler", ["DPMSolverMultistep", "UniPCMultistep", "FlowMatchEulerDiscrete"])
+def test_threads_share_a_pipeline(scheduler, t5):
+    scheduler = getattr(diffusers, f"{scheduler}Scheduler")()
+    pipe = tiny_pipeline(scheduler, tiny_vae(), load_text_encoder(str(t5)), text_dim=16, in_channels=4)
+    in_step = threading.Barrier(2, timeout=30)
+
+    def call(steps, meet=lambda: None):
+        def callback(pipe, step, timestep, tensors):
+            if step < 3:
+                meet()
+            if steps == 5 and step == 2:
+                pipe._interrupt = True  # and the other call goes on
+
+        return draw(pipe, "left " * steps, num_inference_steps=steps, callback_on_step_end=callback)
+
+    expected = [call(5), call(9)]
+    with ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(call, [5, 9], [in_step.wait] * 2)), expected, atol=0, rtol=0)
+
+
+def test_it_says_which_inputs_it_takes(t5):
+    assert tiny_pipeline().inputs == ("class_labels",)
+    assert tiny_pipeline(class_names=None).inputs == ()
+    assert tiny_pipeline(text_dim=16).inputs == ("prompt_embeds",)
+    text = load_text_encoder(str(t5))
+    assert tiny_pipeline(text=text, text_dim=16, upsample_from=[4, 4]).inputs == ("prompt", "image")
+
+
+def test_classifying_gives_an_upsampler_what_sampling_gives_it():
+    pipe, seen = tiny_pipeline(upsample_from=[4, 4]), []
+    pipe.transformer.register_forward_pre_hook(
+        lambda _, args, kwargs: seen.append(kwargs["low_resolution"]), with_kwargs=True
+    )
+    draw(pipe, image=torch.full((3, 4, 4), 0.5), num_inference_steps=1)
+    best_classes(pipe, torch.full((1, 3, 8, 8), 0.5), trials=8, batch_size=8)
+    assert seen[0].std() == pytest.approx(0.1, rel=0.2)
+    assert torch.cat(seen[1:]).std() == pytest.approx(0.1, rel=0.2)

@@ -1,4 +1,6 @@
+import inspect
 import math
+import re
 
 import diffusers
 import numpy as np
@@ -97,7 +99,7 @@ def test_other_files_are_refused_and_never_unpickled(tmp_path):
 @pytest.mark.parametrize(
     "options", [{}, {"qk_norm": "rms_norm", "dual_attention_layers": (0, 2)}], ids=["sd3", "sd3.5"]
 )
-def test_sd3_weights_give_the_same_outputs_and_images(options, tmp_path):
+def test_sd3_weights_give_the_same_outputs_and_images(options, tmp_path, monkeypatch):
     sizes = {"num_layers": 3, "attention_head_dim": 8, "num_attention_heads": 2, "caption_projection_dim": 16}
     sizes |= {"joint_attention_dim": 12, "pooled_projection_dim": 6, "in_channels": 4, "out_channels": 4}
     stock = randomized(
@@ -109,6 +111,13 @@ def test_sd3_weights_give_the_same_outputs_and_images(options, tmp_path):
         getattr(theirs, name).save_pretrained(tmp_path / "sd3" / name)
     mmdit("convert", tmp_path / "sd3", output_dir=tmp_path / "out")
     ours = MMDiTPipeline.from_pretrained(tmp_path / "out")
+
+    defaults = inspect.signature(theirs.__call__).parameters
+    for name in ("guidance_scale", "num_inference_steps"):
+        assert ours.config[name] == defaults[name].default
+    monkeypatch.chdir(tmp_path / "out")
+    exec(re.search(r"```python\n(.*?)```", (tmp_path / "out" / "README.md").read_text(), re.S)[1], scope := {})
+    assert scope["images"][0].size == (16, 16)
 
     torch.manual_seed(0)
     x, text, pooled, timestep = (

@@ -15,18 +15,11 @@ from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel
-from mmdit_diffusers.hub import push
 from mmdit_diffusers.pretrained import load_text_encoder
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 PIPELINE_FILES = {"model_index.json", "pipeline_mmdit.py", "README.md", "scheduler/scheduler_config.json", WEIGHTS}
 PIPELINE_FILES |= {"transformer/config.json", "transformer/modeling_mmdit.py"}
-
-
-@pytest.fixture
-def repo(request, hub, monkeypatch):
-    monkeypatch.setattr(push, "RETRY_SECONDS", (0, 0, 0))
-    return "me/" + re.sub(r"\W+", "_", request.node.name).strip("_")[-80:].strip("_")
 
 
 def run_snippet(card):
