@@ -83,6 +83,7 @@ def load_stored_text_encoder(folder: Path, class_name: str, options: Json) -> nn
 
 class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
     __doc__ = pipeline_mmdit.MMDiTPipeline.__doc__
+    source_folder: Path | None = None  # as it was named, or the snapshot of a Hub id
     cuda_graphs = True
 
     def _model_call(self) -> ModelCall:
@@ -119,7 +120,7 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> "MMDiTPipeline":
         """Load from a folder or a Hub id. No code from there is run, and nothing is unpickled."""
         source = os.fspath(pretrained_model_name_or_path)
-        folder = Path(source).expanduser().absolute()
+        folder = Path(source).expanduser()
         if not folder.is_dir():
             folder = Path(cls.download(source, **kwargs))
         if not (folder / cls.config_name).is_file():
@@ -127,14 +128,17 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
         _, text_encoder = cls.load_config(folder).get("text_encoder", (None, None))
         if text_encoder and "text_encoder" not in kwargs:
             kwargs["text_encoder"] = load_stored_text_encoder(folder / "text_encoder", text_encoder, kwargs)
+        kwargs |= {"use_safetensors": True, "trust_remote_code": False}
         try:
-            return super().from_pretrained(folder, **kwargs | {"use_safetensors": True, "trust_remote_code": False})
+            pipe = super().from_pretrained(folder.absolute(), **kwargs)  # which it still finds after a `chdir`
         except ValueError as error:  # how diffusers says that weights do not fit their config, or lack a variant
             raise UserError(f"{source} cannot be loaded: {error}") from error
+        pipe.source_folder = folder
+        return pipe
 
     def _describe(self, folder: Path) -> None:
         """Write the card. A loaded pipeline whose weights are unchanged brings its pictures, results and card along."""
-        source = self.source_folder
+        source = self._origin
         if source and self.is_stored_in(source):
             for name in (*shared_pictures(source), card.RESULTS, card.CARD):
                 if (source / name).is_file() and not (folder / name).exists():

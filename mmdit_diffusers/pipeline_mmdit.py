@@ -1391,7 +1391,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         return images
 
     @property
-    def source_folder(self) -> Path | None:
+    def _origin(self) -> Path | None:
         """The folder that it was loaded from, if any."""
         source = self.config.get("_name_or_path")
         if source and Path(source).is_dir():
@@ -1406,7 +1406,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     def known_copies(self) -> Copies | None:
         """The worst that training, an evaluation in its folder or an adapter's record says of this model."""
         record = (self.config.training or {}).get("copies")
-        source = self.source_folder
+        source = self._origin
         if source and (source / RESULTS).is_file():
             evaluated = with_evaluations(record, source)
             still_copies = evaluated is not None and copies_too_much(evaluated["share"])

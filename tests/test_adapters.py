@@ -75,12 +75,13 @@ def test_an_older_adapter_is_refused_by_the_pipeline_that_it_is_merged_into():
 
 
 @pytest.mark.parametrize("change", ["float16", "bfloat16", "compiled", "offloaded"])
-def test_the_base_is_known_in_any_form(change, first):
+def test_the_base_is_known_in_any_form(change, first, monkeypatch):
     pipe = tiny_pipeline()
     if change == "compiled":
         pipe.transformer.compile_repeated_blocks(backend="eager")
     elif change == "offloaded":
         accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
+        monkeypatch.setattr(pipe, "enable_sequential_cpu_offload", lambda: None)  # offloading again needs a GPU
     else:
         pipe.to(getattr(torch, change))
     pipe.load_lora_weights(first)

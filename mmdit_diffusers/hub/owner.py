@@ -1,5 +1,6 @@
 """Whether the model in a repo is that of a given run."""
 
+import re
 from pathlib import Path
 
 from ..errors import UserError
@@ -8,6 +9,7 @@ from .files import AUTOENCODER_CONFIG, training_of, training_record
 from .push import Head, Repo
 
 LASTING_FACTS = ("Data", "Batch", "Optimizer", "Seed")  # those that stay the same throughout a run
+RANDOM_RUN_ID = re.compile(r"[0-9a-f]{32}")  # a run that was begun without an id resumes under a shorter one
 
 
 def facts_of(training: Json) -> Json:
@@ -19,8 +21,8 @@ def step_of(training: Json) -> int:
 
 
 def is_earlier_state(remote: Json, local: Json) -> bool:
-    """Runs of version 0.2.0 have no id, so they are known by the facts of their card."""
-    if "run" in remote or "run" in local or not facts_of(remote):
+    """Version 0.2.0 pushed no id, so a run that it began knows its model by the facts of the card."""
+    if RANDOM_RUN_ID.fullmatch(local.get("run", "")) or not facts_of(remote):
         return False
     same_facts = all(facts_of(remote).get(name) == facts_of(local).get(name) for name in LASTING_FACTS)
     return same_facts and remote.get("base_model") == local.get("base_model") and step_of(remote) <= step_of(local)
@@ -31,9 +33,9 @@ class Owner:
 
     def __init__(self, repo: Repo, folder: Path, run_id: str | None) -> None:
         self.repo = repo
-        self.run_id = run_id
         self.at_start = training_record(folder)  # empty for a new run
-        self.sent: list[Json] = []  # the facts of what this process has pushed, for a run without an id
+        self.run_id = run_id or self.at_start.get("run")
+        self.sent: list[Json] = []  # the records of what this process has pushed
 
     def remote_record(self, head: Head) -> Json | None:
         """None if the repo holds no model, and empty if it holds one that says nothing of its training."""
@@ -48,12 +50,12 @@ class Owner:
         return None
 
     def will_send(self, folder: Path) -> None:
-        self.sent.append(facts_of(training_record(folder)))
+        self.sent.append(training_record(folder))
 
     def owns(self, remote: Json) -> bool:
         if remote.get("run"):
-            return remote["run"] == self.run_id
-        return bool(remote) and (facts_of(remote) in self.sent or is_earlier_state(remote, self.at_start))
+            return remote["run"] in (self.run_id, *(record.get("run") for record in self.sent))
+        return any(is_earlier_state(remote, record) for record in (self.at_start, *self.sent))
 
     def check(self, head: Head) -> int:
         """The step of this run that the repo holds, or 0. Any other model there is an error."""

@@ -3,9 +3,10 @@
 import json
 import shutil
 import threading
+import uuid
 
 import pytest
-from helpers import mmdit, train
+from helpers import ROOT, mmdit, train
 from hub_server import FULL, Repository
 from huggingface_hub import ModelCard
 from saved import WEIGHTS, change_record, measured, save
@@ -117,13 +118,22 @@ def test_nor_one_that_arrives_during_an_upload(tmp_path, hub, repo):
 @pytest.mark.parametrize("run_id", [None, "given on resuming"])
 def test_a_run_of_an_earlier_version_carries_on_in_its_own_repo_only(run_id, tmp_path, hub, repo):
     mmdit("push", save(tmp_path / "run", 150), repo)
-    for stranger in (save(tmp_path / "shorter", 20), save(tmp_path / "newer", 200, run="b")):
+    for stranger in (save(tmp_path / "shorter", 20), save(tmp_path / "newer", 200, run=uuid.uuid4().hex)):
         with pytest.raises(ValueError, match="not this run's"):
             Run(stranger, repo, run_id)
     run = Run(save(tmp_path / "run", 160), repo, run_id)
     run.checkpoint(300)
     run.finish(400)
     assert steps_in_history(hub.repos[repo]) == ["150", "300", "400"]
+
+
+def test_a_stored_run_pushes_on_after_it_has_been_resumed_without_pushing(tmp_path, hub, repo):
+    stored = ROOT / "tests" / "stored"
+    run = shutil.copytree(stored / "run-2", tmp_path / "run")
+    mmdit("push", run / "checkpoint-305", repo)
+    train(run, stored / "data.npz", 306)
+    train(run, stored / "data.npz", 307, push_to_hub=True, hub_model_id=repo)
+    assert steps_in_history(hub.repos[repo]) == ["305", "307"]
 
 
 @pytest.mark.parametrize(("wrong", "message"), [("Apache 2.0", "no Hub identifier"), ("apache2", "must be one of")])
