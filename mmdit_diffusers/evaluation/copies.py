@@ -1,7 +1,7 @@
 """Which samples are copies of training pictures.
 
-A copy is much closer to one training picture than to the others that resemble it. Judging by that ratio, and not by a
-fixed distance, is what lets digits and icons look alike without being copies (after Carlini et al. 2023).
+A copy is much closer to one training picture than to its rival, the nearest that is a different picture. Judging by
+that ratio, and not by a fixed distance, is what lets digits and icons look alike without being copies.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,6 @@ from .precision import full_float32
 from .search import PictureIndex, read_chunks, to_device
 
 COPY_RATIO = 0.5
-RIVAL_RANK = 6
 UNRELATED = 1.0  # the distance of pictures with nothing in common; it stands in for rivals that a small set lacks
 # Pictures are versions of one another within this share of the set's usual distance, or within the least distance.
 VERSION_SHARE = 0.2
@@ -72,15 +71,14 @@ class CopyDetector:
         nearest_rows = candidates[np.arange(len(samples)), distances.argmin(axis=1)]
         nearest = distances.min(axis=1)
 
-        # The rival is some way down the ranks, since a picture may have a few crops or edits beside it.
-        padded = np.pad(distances, [(0, 0), (0, RIVAL_RANK)], constant_values=UNRELATED)
-        rivals = np.sort(padded, axis=1)[:, RIVAL_RANK - 1]
-        # Nor may it be a mere version of the nearest picture, as it can be if it is hardly farther away.
+        # The rival is the second nearest, unless that is a mere version of the nearest, such as a burst's next frame.
+        # It cannot be one if it is much farther away, and it does not matter for a sample that is far from both.
+        rivals = np.sort(distances, axis=1)[:, 1]
         in_doubt = (rivals < nearest + self.version_distance) & (nearest < COPY_RATIO * UNRELATED)
         if in_doubt.any():
             from_nearest = self.distances(self.images[nearest_rows[in_doubt]], candidates[in_doubt])
             to_others = np.where(from_nearest < self.version_distance, UNRELATED, distances[in_doubt])
-            rivals[in_doubt] = np.maximum(rivals[in_doubt], to_others.min(axis=1))
+            rivals[in_doubt] = to_others.min(axis=1)
         return nearest_rows, nearest / rivals.clip(min=1e-6)
 
     def distances(self, pictures: np.ndarray, candidates: np.ndarray) -> np.ndarray:

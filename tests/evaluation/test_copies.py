@@ -92,6 +92,22 @@ def test_icons_on_one_template_are_copies_only_if_their_own_part_is():
     assert detector.find(noisy(icons[:60], 3)).share == 1
 
 
+@pytest.mark.parametrize("count", [30, 100])
+def test_new_digits_pass_beside_only_a_few_others(count):
+    digits = load(None, DataConfig()).images
+    digits = digits[np.random.default_rng(0).permutation(len(digits))]
+    assert CopyDetector(digits[:count]).find(digits[-300:]).share < MOST_COPIES
+
+
+def test_a_new_member_of_a_small_family_of_icons_is_no_copy():
+    icons = photos(20).repeat(4, axis=0)
+    icons[:, 12:20, 12:20] = photos(80, (8, 8, 3), seed=1)
+    is_new = np.arange(80) % 4 == 0
+    detector = CopyDetector(icons[~is_new])
+    assert detector.find(icons[is_new]).share == 0
+    assert detector.find(noisy(icons[~is_new], 3)).share == 1
+
+
 def test_flat_pictures_and_blurry_averages_are_no_copies():
     flat = np.broadcast_to(np.arange(0, 256, 51, dtype=np.uint8)[:, None, None, None], (6, 32, 32, 3))
     training = np.concatenate([photos(30), flat])
