@@ -13,7 +13,7 @@ from torch import Tensor
 from .errors import UserError
 from .modeling_mmdit import MMDiTTransformer2DModel, sinusoids
 from .pipeline import MMDiTPipeline
-from .pretrained import find_config, hub_id, load_vae, load_whole
+from .pretrained import find_config, hub_id, load_vae, load_whole, located
 
 State = dict[str, Tensor]
 
@@ -222,7 +222,7 @@ def convert_sd3(source: str) -> MMDiTPipeline:
         raise UserError(f"{source} holds a {config.get('_class_name')}, not an SD3Transformer2DModel.")
     model = from_sd3(load_whole(diffusers.SD3Transformer2DModel, source, subfolder=subfolder))
     if subfolder:
-        scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(source, subfolder="scheduler")
+        scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(located(source), subfolder="scheduler")
         vae = load_vae(source)
     else:
         scheduler = FlowMatchEulerDiscreteScheduler(shift=3.0)

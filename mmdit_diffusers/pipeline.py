@@ -21,7 +21,7 @@ from .hardware import efficient_batch
 from .hub import card
 from .hub.files import DOWNLOAD_PATTERNS, shared_pictures
 from .hub.push import Repo
-from .pipeline_mmdit import Json, logger
+from .pipeline_mmdit import INDEX, Json, logger, pipeline_files, read_record
 from .pretrained import load_whole
 from .replay import is_plain, replaying
 
@@ -56,6 +56,13 @@ def one_at_a_time(call: ModelCall) -> ModelCall:
             return call(**inputs)
 
     return locked
+
+
+def check_configs(folder: Path) -> None:
+    """diffusers would fail on these far from the cause."""
+    for name in pipeline_files(folder):
+        if name.endswith((INDEX, "config.json")) and not isinstance(read_record(folder / name), dict):
+            raise UserError(f"{folder / name} is damaged: it holds no settings.")
 
 
 def check_index(index: Json) -> None:
@@ -125,6 +132,7 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
             folder = Path(cls.download(source, **kwargs))
         if not (folder / cls.config_name).is_file():
             raise UserError(f"{source} holds no pipeline: it has no {cls.config_name}.")
+        check_configs(folder)
         _, text_encoder = cls.load_config(folder).get("text_encoder", (None, None))
         if text_encoder and "text_encoder" not in kwargs:
             kwargs["text_encoder"] = load_stored_text_encoder(folder / "text_encoder", text_encoder, kwargs)

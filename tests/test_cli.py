@@ -1,13 +1,15 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import mmdit, tiny_pipeline
+from helpers import mmdit, tiny_pipeline, tiny_vae
 from PIL import Image
 
 from mmdit_diffusers.cli.dispatch import COMMANDS, parse
+from mmdit_diffusers.pretrained import load_vae
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,7 @@ def test_names_that_the_console_cannot_show_are_escaped(tmp_path):
 
 def test_a_config_file_means_what_the_same_flags_mean(tmp_path):
     text = "\ufefflearning_rate: 1e-3\r\nmixed_precision: no\r\nresolution: [8, 12]\r\n"
-    text += "random-flip: true\r\nseed: 1\r\nvae:\r\n"
+    text += "random-flip: true\r\nseed: 1\r\nvae: null\r\n"
     (tmp_path / "run.yaml").write_text(text)
     flags = parse("train", ["--seed", "2", "--config", str(tmp_path / "run.yaml")])
     assert (flags.optimization.learning_rate, flags.device.mixed_precision, flags.data.resolution) == (
@@ -48,6 +50,59 @@ def test_a_config_file_means_what_the_same_flags_mean(tmp_path):
     (tmp_path / "run.yaml").write_text("learning_rat: 1")
     with pytest.raises(SystemExit, match="`learning_rat` is not a flag"):
         mmdit("train", config=tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nbackground: #000000", "line 2: `background` has no value.*in quotes"),
+        ("train_data_dir:", "`train_data_dir` has no value"),
+        ("train_data_dir: ''", "train_data_dir must be a path"),
+        ("validation_prompts:\n- flag: France", "`validation_prompts` holds.*in quotes"),
+        ("validation_prompts:\n- a cat\n- #1 dog", "`validation_prompts` has no value"),
+        ("seed: 1\nseed: 2", "line 2: `seed` is given twice"),
+        ("seed: [1, 2]", "`seed` takes one value"),
+        ("learning_rate: 0,001", "learning_rate must be a number, not '0,001'"),
+        ("- seed", "flag: value"),
+    ],
+)
+def test_a_config_file_that_yaml_would_misread_names_the_key(text, message, tmp_path):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        parse("train", ["--config", str(tmp_path / "run.yaml")])
+
+
+def test_text_in_a_config_file_stays_text(tmp_path):
+    text = "background: '#000000'\nlabel_column: 'null'\nvalidation_prompts: ['flag: France', no, 007, ~/ home]"
+    (tmp_path / "run.yaml").write_text(text)
+    flags = parse("train", ["--config", str(tmp_path / "run.yaml")])
+    assert (flags.data.background, flags.data.label_column) == ("#000000", "null")
+    assert flags.output.validation_prompts == ["flag: France", "no", "007", "~/ home"]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "run.yaml").write_text("output_dir: ~/runs")
+    assert parse("train", ["--config=~/run.yaml"]).output.output_dir == tmp_path / "runs"
+    assert parse("sample", ["a", "--output=~/b.png"]).output == tmp_path / "b.png"
+    assert parse("sample", ["a", "--output=~b.png"]).output == Path("~b.png")
+    tiny_vae().save_pretrained(tmp_path / "vae")
+    assert load_vae("~/vae").config.scaling_factor == 1.5
+
+
+def test_a_bug_keeps_its_traceback(pipeline, tmp_path, monkeypatch):
+    monkeypatch.setattr("mmdit_diffusers.cli.sample.grid", lambda *_: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        mmdit("sample", pipeline, output=tmp_path / "grid.png")
+
+
+@pytest.mark.parametrize("file", ["model_index.json", "transformer/config.json", "scheduler/scheduler_config.json"])
+@pytest.mark.parametrize("content", [b"{", b"[]"])
+def test_a_damaged_config_gets_a_message(file, content, tmp_path):
+    tiny_pipeline().save_pretrained(tmp_path / "damaged")
+    (tmp_path / "damaged" / file).write_bytes(content)
+    with pytest.raises(SystemExit, match="damaged"):
+        mmdit("sample", tmp_path / "damaged", output=tmp_path / "grid.png")
 
 
 @pytest.mark.parametrize(
@@ -120,6 +175,10 @@ def test_inpainting_from_the_command_line(pipeline, shapes, tmp_path):
         ({"prompt": "a"}, "no prompt"),
         ({"output": "a.xyz"}, "no image format"),
         ({"image": "absent.png"}, "absent.png"),
+        ({"mask_image": "absent.png"}, "absent.png"),
+        ({"guidance": 1e38}, "from 0 to 100"),
+        ({"num_images": 10**7}, "too many for a grid"),
+        ({"lora": "not a/repo"}, "no file, folder or Hub repo"),
     ],
 )
 def test_bad_sampling_flags_name_the_cause(flags, message, pipeline, tmp_path, monkeypatch):

@@ -4,16 +4,18 @@ import gc
 import io
 import sys
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import yaml
 from simple_parsing import ArgumentParser
 
 from ..config.training import TrainConfig
 from ..errors import UserError
 from . import flags
+from .config_file import config_arguments
 
 # Each name is also a module of this package, whose `run` takes these flags.
 COMMANDS: dict[str, type] = {
@@ -25,42 +27,39 @@ COMMANDS: dict[str, type] = {
     "convert": flags.ConvertFlags,
     "push": flags.PushFlags,
 }
+# The two files that go into every saved pipeline cannot import UserError, so each has its own.
+SHIPPED_ERRORS = {"modeling_mmdit": "ModelError", "pipeline_mmdit": "PipelineError"}
 
 
-def config_arguments(path: Path) -> list[str]:
-    """Spell a YAML file as command-line words, so that both get the same conversions and checks."""
-    try:
-        settings = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}  # all text: "no" and "1e-3" stay as typed
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(settings, dict):
-        raise UserError(f"{path} must hold lines of the form `flag: value`.")
-    known = TrainConfig.flag_names()
-    words = []
-    for key, value in settings.items():
-        name = key.lstrip("-").replace("-", "_")
-        if name not in known or isinstance(value, dict):
-            raise UserError(f"{path}: `{key}` is not a flag with a value; see `mmdit train --help`.")
-        if value not in ("", "null", "~", []):
-            words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={value}"]
-    return words
+def expand_home(flags: object) -> None:
+    """A shell leaves the `~` in `--flag=~/path` as it is, and that would make a folder named so."""
+    for name, value in vars(flags).items():
+        if is_dataclass(value):
+            expand_home(value)
+        elif isinstance(value, Path) and value.parts[:1] == ("~",):
+            setattr(flags, name, value.expanduser())
+
+
+def find_config_file(words: Sequence[str]) -> Path | None:
+    finder = ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", type=Path)
+    found, _ = finder.parse_known_args(words)
+    expand_home(found)
+    return found.config
 
 
 def parse(command: str, words: Sequence[str]) -> Any:
-    def read(words: Sequence[str]) -> Any:
-        parser = ArgumentParser(prog=f"mmdit {command}", allow_abbrev=False)
-        parser.add_arguments(COMMANDS[command], dest="flags")
-        return parser.parse_args(words).flags
-
-    if command == "train":
-        finder = ArgumentParser(add_help=False, allow_abbrev=False)
-        finder.add_argument("--config", type=Path)
-        if path := finder.parse_known_args(words)[0].config:
-            return read([*config_arguments(path), *words])
-    return read(words)
+    """The command's flags, as its class in `COMMANDS`."""
+    if command == "train" and (path := find_config_file(words)):
+        words = [*config_arguments(path), *words]
+    parser = ArgumentParser(prog=f"mmdit {command}", allow_abbrev=False)
+    parser.add_arguments(COMMANDS[command], dest="flags")
+    given = parser.parse_args(words).flags
+    expand_home(given)
+    return given
 
 
-def import_command(command: str) -> Any:
+def import_command(command: str) -> ModuleType:
     """Importing torch and diffusers makes millions of lasting objects; collecting them costs seconds, at exit too."""
     name = f"{__package__}.{command}"
     if name not in sys.modules:
@@ -73,20 +72,37 @@ def import_command(command: str) -> Any:
     return sys.modules[name]
 
 
+def expected_errors() -> tuple[type[Exception], ...]:
+    """Those whose message says all that a user needs. Any other is a bug, and keeps its traceback."""
+    errors: list[type[Exception]] = [UserError, OSError]
+    for module, name in SHIPPED_ERRORS.items():
+        if loaded := sys.modules.get(f"mmdit_diffusers.{module}"):  # what was never imported has raised nothing
+            errors.append(getattr(loaded, name))
+    return tuple(errors)
+
+
+def usage() -> str:
+    rows = "\n".join(f"  {name:10}{kind.__doc__}" for name, kind in COMMANDS.items())
+    return f"usage: mmdit COMMAND [--help] ...\n\n{rows}"
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not end a run on a console that cannot show it
         sys.stdout.reconfigure(errors="backslashreplace")
-    command, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        argv = sys.argv[1:]
+    command, *words = argv or ["--help"]
+    if command in ("-h", "--help"):
+        print(usage())
+        sys.exit(0)
     if command not in COMMANDS:
-        rows = "\n".join(f"  {name:10}{kind.__doc__}" for name, kind in COMMANDS.items())
-        print(f"usage: mmdit COMMAND [--help] ...\n\n{rows}")
-        sys.exit(0 if command in ("-h", "--help") else f"\nerror: there is no command {command!r}.")
+        sys.exit(f"{usage()}\n\nerror: there is no command {command!r}.")
     try:
         given = parse(command, words)
         import_command(command).run(given)
-    except (ValueError, OSError) as error:  # the two shipped files cannot import UserError, and raise these
-        if sys.flags.dev_mode:
-            raise
-        sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if sys.flags.dev_mode or not isinstance(error, expected_errors()):
+            raise
+        sys.exit(f"error: {error}")
