@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import psutil
 import torch
+from diffusers import ModelMixin
 
 from .errors import UserError
-from .modeling_mmdit import MMDiTTransformer2DModel
 
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -96,7 +96,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
-def efficient_batch(model: MMDiTTransformer2DModel, size: Sequence[int], device: torch.device) -> int:
+def efficient_batch(model: ModelMixin, size: Sequence[int], device: torch.device) -> int:
     """Images for one model call. A CPU is fastest while the activations fit its cache; a GPU wants far more at once."""
     values_an_image = math.prod(size) / model.config.patch_size**2 * model.output.in_features
     values = 2**18 if device.type == "cpu" else 2**23

@@ -146,7 +146,7 @@ def test_an_impossible_config_names_its_key(config):
 
 def test_the_label_enters_as_tokens_and_as_modulation():
     model = tiny_model()
-    cond, tokens = model.embed_condition(torch.zeros(2, 16), torch.tensor([0, 1]), None, None, None)
+    cond, tokens = model.embed_labels(torch.zeros(2, 16), torch.tensor([0, 1]))
     assert not torch.equal(cond[0], cond[1]) and not torch.equal(tokens[0], tokens[1])
 
 

@@ -18,7 +18,7 @@ class Denoising:
     logit_mean: float | None = None  # of a logit-normal sigma (Esser et al. 2024, section 3.1); None is uniform
 
     def timesteps(self, uniform: Tensor) -> Tensor:
-        if self.process.config.prediction_type == "epsilon":
+        if not self.process.is_flow:
             return (1000 * uniform).floor().clamp(max=999)
         if self.logit_mean is None:
             return 1000 * uniform
