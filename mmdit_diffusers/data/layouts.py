@@ -10,9 +10,11 @@ from pathlib import Path
 
 from ..config.data import DataConfig
 from ..errors import UserError
-from . import packed
-from .folders import TABLE_NAMES, read_folder
 from .images import IMAGE_SUFFIXES
+from .readers.arrays import read_idx, read_npz
+from .readers.arrow import read_parquet
+from .readers.folders import TABLE_NAMES, read_folder
+from .readers.webdataset import read_tars
 from .records import Reader, natural_order, normal
 
 LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
@@ -133,6 +135,6 @@ def recognise(listing: Listing, flags: DataConfig, held_out: bool) -> Reader | N
     [(kind, names)] = found.items()
     chosen = pick_split({name: split_in_name(name) for name in names}, held_out)
     if kind == "npz":
-        return packed.read_npz(root, chosen or names, flags, held_out and not chosen)
-    readers = {"parquet": packed.read_parquet, "WebDataset": packed.read_tars, "IDX": packed.read_idx}
+        return read_npz(root, chosen or names, flags, held_out and not chosen)
+    readers = {"parquet": read_parquet, "WebDataset": read_tars, "IDX": read_idx}
     return readers[kind](root, chosen, flags) if chosen else None

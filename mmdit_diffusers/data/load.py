@@ -13,10 +13,11 @@ from filelock import FileLock
 from ..config.data import DataConfig
 from ..errors import UserError
 from ..storage import atomically, digest_values, discard
-from . import cache, named
+from . import cache
 from .cache import Dataset
 from .images import Framing, default_size, upright_size
 from .layouts import list_files, recognise
+from .readers import named
 from .readers.memory import open_memory
 from .records import Reader, Record
 from .workers import Workers

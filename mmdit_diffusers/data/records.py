@@ -13,6 +13,7 @@ from ..config.data import DataConfig
 from ..errors import UserError
 
 MAX_CAPTION_CHARACTERS = 10_000
+IMAGE_COLUMNS = ("image", "img", "images", "jpg", "png")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
 LABEL_COLUMNS = ("label", "labels", "class", "cls")
 

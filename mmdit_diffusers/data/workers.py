@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import TypeVar
 
+from ..cores import allowed_cores
 from ..errors import UserError
 from .images import allow_large_images
 from .records import Record
@@ -17,10 +18,6 @@ MAX_WORKERS = 32
 CHUNKS_PER_WORKER = 3
 
 Result = TypeVar("Result")
-
-
-def allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def exit_with_parent() -> None:

@@ -16,8 +16,7 @@ from ...config.data import DataConfig
 from ...errors import UserError
 from ...storage import digest_values
 from ..layouts import SPLITS, pick_split
-from ..packed import IMAGE_COLUMNS
-from ..records import Condition, Reader, Record, find_column
+from ..records import IMAGE_COLUMNS, Condition, Reader, Record, find_column
 
 WHERE = "data"
 ACCEPTED = (

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..config.data import DataConfig
-from ..errors import UserError
-from .records import MAX_CAPTION_CHARACTERS, Condition, Reader, Record, find_column, normal, plain
+from ...config.data import DataConfig
+from ...errors import UserError
+from ..records import MAX_CAPTION_CHARACTERS, Condition, Reader, Record, find_column, normal, plain
 
 TABLE_NAMES = {"metadata.csv", "metadata.tsv", "metadata.jsonl"}
 SIDECAR_SUFFIXES = (".caption", ".txt")

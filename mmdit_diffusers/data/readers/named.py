@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..config.data import DataConfig
-from ..errors import UserError, require
-from .layouts import SPLITS, pick_split
-from .packed import ArrowColumns, array_reader
-from .records import Reader
+from ...config.data import DataConfig
+from ...errors import UserError, require
+from ..layouts import SPLITS, pick_split
+from ..records import Reader
+from .arrays import array_reader
+from .arrow import ArrowColumns
 
 TORCHVISION = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10"}
 
