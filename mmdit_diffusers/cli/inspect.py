@@ -1,3 +1,5 @@
+"""`mmdit inspect`: show how a data set will be read, without training."""
+
 import json
 from pathlib import Path
 
@@ -12,21 +14,46 @@ from ..storage import atomically
 from .flags import InspectFlags
 
 SHEET_SIDE = 10
+SHOWN_CAPTIONS = 5
+SHOWN_NAMES = 20
 
 
 def export(data: Dataset, folder: Path) -> None:
-    images, column = data.images, "label" if data.class_names else "text"
-    values = data.class_names or data.captions
     with atomically(folder) as partial:
         partial.mkdir()
         with (partial / "metadata.jsonl").open("w") as table:
-            rows = zip(tqdm(data.sources, "Exporting", leave=False, delay=1), data.conditions, strict=True)
-            for index, (source, condition) in enumerate(rows):
-                row = {"file_name": f"{index:08}.png", "source": source} | (
-                    {column: values[condition]} if values else {}
-                )
-                to_picture(images[index]).save(partial / row["file_name"])
+            for index, source in enumerate(tqdm(data.sources, "Exporting", leave=False, delay=1)):
+                row = {"file_name": f"{index:08}.png", "source": source}
+                if data.class_names:
+                    row["label"] = data.class_names[data.conditions[index]]
+                elif data.captions:
+                    row["text"] = data.captions[data.conditions[index]]
+                to_picture(data.images[index]).save(partial / row["file_name"])
                 table.write(json.dumps(row) + "\n")
+
+
+def describe(data: Dataset) -> None:
+    print(f"Layout: {data.layout}\nData: {data.summary()}")
+    if data.class_names:
+        for name, count in zip(data.class_names, np.bincount(data.conditions), strict=True):
+            print(f"  {count:>9,}  {name}")
+    if data.captions:
+        stride = max(1, len(data.captions) // SHOWN_CAPTIONS)
+        for caption in data.captions[::stride][:SHOWN_CAPTIONS]:
+            print(f"  {caption[:110]!r}")
+    for note in data.notes(SHOWN_NAMES):
+        print(note)
+    if data.skipped:
+        print(skip_report(data, None))
+    megabytes = sum(file.stat().st_size for file in data.folder.iterdir()) / 1e6
+    print(f"Cache: {megabytes:,.1f} MB in {data.folder}")
+
+
+def save_contact_sheet(data: Dataset, path: Path) -> None:
+    rows = np.random.default_rng(0).permutation(len(data))[: SHEET_SIDE**2]
+    rows = rows[data.conditions[rows].argsort()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    grid([to_picture(image) for image in data.images[rows]], SHEET_SIDE).save(path)
 
 
 def run(flags: InspectFlags) -> None:
@@ -39,21 +66,11 @@ def run(flags: InspectFlags) -> None:
         raise UserError(f"--export {flags.export} is not empty; name a new folder.")
     data = load_split(path, flags, held_out=False)
     assert data is not None
-    conditions = data.conditions
-    print(f"Layout: {data.layout}\nData: {data.summary()}")
-    for name, count in zip(data.class_names or [], np.bincount(conditions), strict=False):
-        print(f"  {count:>9,}  {name}")
-    for caption in (data.captions or [])[:: max(1, len(data.captions or []) // 5)][:5]:
-        print(f"  {caption[:110]!r}")
-    if data.skipped:
-        print(skip_report(data, None))
-    print(f"Cache: {sum(file.stat().st_size for file in data.folder.iterdir()) / 1e6:,.1f} MB in {data.folder}")
+    describe(data)
     check_usable(data, flags)
 
-    rows = np.random.default_rng(0).permutation(len(data))[: SHEET_SIDE**2]
     sheet = flags.output or data.folder / "contact_sheet.png"
-    sheet.parent.mkdir(parents=True, exist_ok=True)
-    grid([to_picture(image) for image in data.images[rows[conditions[rows].argsort()]]], SHEET_SIDE).save(sheet)
+    save_contact_sheet(data, sheet)
     print(f"Contact sheet: {sheet}")
     if flags.export:
         export(data, flags.export.resolve())

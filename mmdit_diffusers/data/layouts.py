@@ -1,140 +1,223 @@
-"""List a folder, pick its training or held-out split, and recognise the layout."""
+"""Recognise how a folder keeps its data, and account for every file in it."""
 
-import hashlib
-import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..config.data import DataConfig
 from ..errors import UserError
-from .images import IMAGE_SUFFIXES
-from .readers.arrays import read_idx, read_npz
-from .readers.arrow import read_parquet
-from .readers.folders import TABLE_NAMES, read_folder
+from . import litter
+from .conditions import MissingColumn
+from .decoding import IMAGE_SUFFIXES
+from .listing import Listing, list_files, suffix_of, with_zips_opened, without_suffix, zip_members
+from .readers import arrays, arrow
+from .readers.folders import read_held_out, read_training
+from .readers.inventory import Inventory
+from .readers.table_files import TABLE_SUFFIXES, is_declared
 from .readers.webdataset import read_tars
-from .records import Reader, natural_order, normal
+from .records import Reader
+from .splits import BESIDE_SPLITS, HELD_OUT, TRAIN, file_splits, pick_split, split_named
 
-LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "t10k": "test"}
-SPLITS |= {"val": "val", "valid": "val", "validation": "val"}
 PACKED = {
-    "parquet": r"\.parquet$",
-    "WebDataset": r"\.(tar|tar\.gz|tgz)$",
-    "IDX": r"[.-]idx\d-ubyte(\.gz)?$",
-    "npz": r"\.npz$",
+    "parquet": re.compile(r"\.parquet$"),
+    "Arrow": re.compile(r"\.arrow$"),
+    "WebDataset": re.compile(r"\.(tar|tar\.gz|tgz)$"),
+    "IDX": re.compile(r"[.-]idx\d-ubyte(\.gz)?$"),
+    "npz": re.compile(r"\.npz$"),
 }
+SAVED_BY_DATASETS = ("state.json", "dataset_info.json", "dataset_dict.json")
+ILLUSTRATIONS = 5  # so few pictures beside packed data belong to its README
+IMAGE_MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+
+UNKNOWN = "not of a kind that is read"
+BESIDE_DATA = "beside other data; give it as the data to read it"
 
 
-@dataclass
-class Listing:
-    root: Path
-    files: list[str]  # relative, with forward slashes
-    stamp: str  # changes whenever any file does
+def has_image_suffix(name: str) -> bool:
+    return suffix_of(name) in IMAGE_SUFFIXES
 
 
-def walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, str]]:
-    if (real := os.path.realpath(folder)) in above:  # a link back to a folder that contains it
-        return
-    with os.scandir(folder) as scan:
-        entries = sorted(scan, key=lambda entry: natural_order(normal(entry.name)))
-    for entry in entries:
-        if entry.name.startswith((".", "~$")) or entry.name.lower() in LITTER:
-            continue
-        if entry.is_dir():
-            yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-        elif entry.is_file():
-            yield prefix + entry.name, version(entry.stat())
-        elif entry.is_symlink() and not Path(entry.path).exists():
-            yield prefix + entry.name, "broken link"  # to be reported, if it is named like an image
+def is_table(path: Path) -> bool:
+    if not path.is_file() or path.suffix.lower() not in TABLE_SUFFIXES:
+        return False
+    return path.suffix.lower() != ".parquet" or not arrow.embeds_images(list_files(path), path.name)
 
 
-def version(status: os.stat_result) -> str:
-    # ctime notices a replacement that kept the size and the modification time.
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def list_files(path: Path) -> Listing:
-    if not path.exists():
-        raise UserError(f"{path} does not exist.")
+def list_data(path: Path) -> tuple[Listing, str | None]:
+    """The files that a path stands for. A table stands for the folder of its images, and is returned too."""
+    if not is_table(path):
+        return list_files(path), None
     path = path.absolute()
-    if path.name.lower() in TABLE_NAMES:
-        path = path.parent
-    root, files, stamp = path if path.is_dir() else path.parent, [], hashlib.sha256()
-    for name, state in walk(str(path), "", frozenset()) if path.is_dir() else [(path.name, version(path.stat()))]:
-        files.append(name)
-        stamp.update(os.fsencode(f"{name}\0{state}\0"))
-    return Listing(root, files, stamp.hexdigest()[:20])
+    listing = list_files(path.parent)
+    has_images = any(has_image_suffix(name) or suffix_of(name) in (".zip", ".npy") for name in listing.files)
+    folder = path.parent.resolve()
+    is_too_wide = Path.home().is_relative_to(folder.parent)
+    if not has_images and not is_too_wide:  # as for annotations/captions.json
+        return list_files(folder.parent), f"{folder.name}/{path.name}"
+    if is_declared(path.name) and sum(is_declared(name) and "/" not in name for name in listing.files) == 1:
+        return listing, None
+    return listing, path.name
 
 
-def is_image(name: str) -> bool:
-    return posixpath.splitext(name)[1].lower() in IMAGE_SUFFIXES
+def find_images(listing: Listing) -> list[str]:
+    """Files are known by their suffix, or by their content where they have none."""
+    images = []
+    for name in listing.files:
+        suffix = suffix_of(name)
+        if suffix in IMAGE_SUFFIXES or (
+            (not suffix or suffix[1:].isdigit()) and listing.exists(name) and IMAGE_MAGIC.match(listing.read(name, 12))
+        ):
+            images.append(name)
+    return images
 
 
-def pick_split(splits: dict[str, str | None], held_out: bool) -> list[str]:
-    present = set(splits.values())
-    if "train" not in present:
-        return [] if held_out else list(splits)
-    wanted = ("test" if "test" in present else "val") if held_out else "train"
-    return [name for name, split in splits.items() if split == wanted]
+def packed_kind(name: str) -> str | None:
+    return next((kind for kind, ending in PACKED.items() if ending.search(name.lower())), None)
 
 
-def split_in_name(name: str) -> str | None:
-    return next((SPLITS[word] for word in reversed(re.split(r"[/_. -]", name.lower())) if word in SPLITS), None)
+def count_zipped_images(path: Path) -> int:
+    try:
+        return sum(map(has_image_suffix, zip_members(path)))
+    except UserError:  # it is named among the files that were left out
+        return 0
 
 
-def read_loose(listing: Listing, images: Sequence[str], flags: DataConfig, held_out: bool) -> Reader | None:
-    root, files = listing.root, listing.files
-    shared = posixpath.commonpath([posixpath.dirname(name) for name in images])
-    below = len(shared) + bool(shared)
-    tops = {name[below:].split("/")[0] for name in images if "/" in name[below:]}
-    others = {top for top in tops if top.lower() not in SPLITS}
-    splits = {top: SPLITS[top.lower()] for top in tops - others}
-    # Beside other classes, a folder called train holds pictures of trains.
-    if others and {"train"} < set(splits.values()):
-        raise UserError(f"{root} holds splits and also {', '.join(sorted(others)[:5])}; point to its train folder.")
-    if others or "train" not in splits.values():
-        if posixpath.basename(shared).lower() in SPLITS and not any(
-            posixpath.basename(name).lower() in TABLE_NAMES and not name.startswith(shared) for name in files
-        ):  # a lone split is no class
-            root, images = root / shared, [name[below:] for name in images]
-            files = [name[below:] for name in files if name.startswith(shared + "/")]
-        return None if held_out else read_folder(root, files, images, flags)
-    chosen = pick_split(dict(splits), held_out)
+def open_zips(listing: Listing) -> Listing:
+    """Archives are read where they are the data. Beside unpacked data they are taken for its download or backup."""
+    zips = [name for name in listing.files if suffix_of(name) == ".zip"]
+    if not zips or any(map(packed_kind, listing.files)):
+        return listing
+    loose = [name for name in listing.files if has_image_suffix(name)]
+    if not loose:
+        return with_zips_opened(listing, zips)
+    if all(split_named(posixpath.dirname(name)) not in (TRAIN, None) for name in loose):  # train.zip beside test/
+        return with_zips_opened(listing, [name for name in zips if split_named(name) == TRAIN])
+    if len(loose) > ILLUSTRATIONS:
+        return listing
+    for name in zips:
+        count = count_zipped_images(listing.root / name)
+        if count > ILLUSTRATIONS and split_named(name) in (TRAIN, None):
+            raise UserError(
+                f"{listing.root} mixes {len(loose)} images and {name}, which holds {count:,}. Give "
+                f"{listing.root / name} as the data, or move it away to train on the others."
+            )
+    return listing
+
+
+def find_caches(listing: Listing, images: Sequence[str], flags: DataConfig) -> list[str]:
+    caches = litter.caches_beside_images(listing.files, images)
+    if len(images) <= ILLUSTRATIONS:  # set.png may be the preview of set.npz
+        caches = [name for name in caches if suffix_of(name) != ".npz" or not arrays.holds_images(listing, name, flags)]
+    shards = litter.counted_shards(listing.files)
+    if shards:
+        tars = {without_suffix(name) for name in listing.files if suffix_of(name) == ".tar"}
+        with_images = shards & {*tars, *map(posixpath.dirname, images)}
+        caches += [shard + litter.SHARD_STATISTICS for shard in sorted(shards)]
+        caches += [name for name in listing.files if name.removesuffix(".parquet") in with_images]
+    return caches
+
+
+def find_packed(
+    listing: Listing, names: Sequence[str], images: Sequence[str], flags: DataConfig
+) -> dict[str, list[str]]:
+    """The packed files among `names`, by kind."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        if kind := packed_kind(name):
+            found.setdefault(kind, []).append(name)
+    has_other_data = bool(images) or len(found) > 1
+    if has_other_data and "parquet" in found and not arrow.embeds_images(listing, found["parquet"][-1]):
+        del found["parquet"]
+    if len(images) > ILLUSTRATIONS or len(found) > 1:
+        found.pop("Arrow", None)  # `datasets` caches what it has read from the others
+    if len(found) > 1 or (found and len(images) > ILLUSTRATIONS):
+        kinds = [f"{kind} ({files[0]})" for kind, files in found.items()]
+        if images:
+            kinds.append(f"{len(images)} images")
+        raise UserError(f"{listing.root} mixes {' and '.join(kinds)}; point to the folder or file that you mean.")
+    if len(found.get("npz", [])) > 1:  # statistics may lie beside the images
+        stacks = [name for name in found["npz"] if split_named(name) or arrays.holds_images(listing, name, flags)]
+        found["npz"] = stacks or found["npz"]
+    return found
+
+
+def read_packed(
+    listing: Listing, kind: str, names: Sequence[str], flags: DataConfig, held_out: bool, unused: dict[str, str]
+) -> Reader | None:
+    splits = file_splits(names)
+    chosen = pick_split(splits, held_out)
+    unused |= {name: HELD_OUT if split else BESIDE_SPLITS for name, split in splits.items()}
+    for name in chosen:
+        del unused[name]
+    if kind == "npz":
+        return arrays.read_npz(listing, chosen or names, flags, held_out_inside=held_out and not chosen)
     if not chosen:
         return None
-    prefix = posixpath.join(shared, min(chosen), "")
-    tables = [name for name in files if posixpath.basename(name).lower() in TABLE_NAMES]
-    if any(
-        prefix.startswith(posixpath.join(posixpath.dirname(name), "")) and not name.startswith(prefix)
-        for name in tables
-    ):
-        # One table above the splits lists them all.
-        everything = read_folder(root, files, images, flags)
-        records = [record for record in everything.records() if record.source.startswith(prefix)]
-        return Reader(everything.layout, lambda: iter(records), len(records), seekable=True)
-    files = [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
-    return read_folder(root / prefix, files, list(filter(is_image, files)), flags)
+    if kind == "parquet":
+        return arrow.read_parquet(listing, chosen, flags)
+    if kind == "WebDataset":
+        return read_tars(listing, chosen, flags)
+    if kind == "IDX":
+        return arrays.read_idx(listing, chosen, flags)
+    for name in listing.files:
+        if posixpath.basename(name) in SAVED_BY_DATASETS:
+            del unused[name]
+    return arrow.read_saved(listing, chosen, flags)
 
 
-def recognise(listing: Listing, flags: DataConfig, held_out: bool) -> Reader | None:
+def nothing_to_read(listing: Listing) -> UserError:
+    counts = Counter(suffix_of(name) or "unnamed" for name in listing.files)
+    found = ", ".join(f"{count:,} {suffix}" for suffix, count in counts.most_common(5))
+    return UserError(
+        f"{listing.root} holds no images, and no zip, parquet, Arrow, tar, IDX, npz or npy files. "
+        f"It has: {found or 'no files'}."
+    )
+
+
+def choose_reader(
+    listing: Listing, table: str | None, flags: DataConfig, held_out: bool, unused: dict[str, str]
+) -> Reader | None:
+    images = find_images(listing)
+    are_images = set(images)
+    others = [name for name in listing.files if name not in are_images]
+    for name in others:
+        if packed_kind(name) or suffix_of(name) in (".zip", ".npy"):
+            unused[name] = BESIDE_DATA
+        elif not litter.is_documentation(name):
+            unused[name] = UNKNOWN
+    unused |= dict.fromkeys(find_caches(listing, images, flags), litter.CACHES)
+    others = [name for name in others if unused.get(name) != litter.CACHES]
+
+    packed = {} if table else find_packed(listing, others, images, flags)
+    npy_files = [name for name in others if suffix_of(name) == ".npy"]
+    if npy_files and not packed and len(images) <= ILLUSTRATIONS:
+        if arrays.are_single_images(listing, npy_files, flags) and len(npy_files) > len(images):
+            unused |= dict.fromkeys(images, BESIDE_DATA)
+            images = npy_files
+        elif not images or any(arrays.is_long_stack(listing, name, ILLUSTRATIONS) for name in npy_files):
+            unused |= dict.fromkeys(images, BESIDE_DATA)
+            return arrays.read_npy(listing, npy_files, flags, held_out, unused)
+    if packed:
+        [(kind, names)] = packed.items()
+        unused |= dict.fromkeys(images, BESIDE_DATA)
+        return read_packed(listing, kind, names, flags, held_out, unused)
+    if not images:
+        raise nothing_to_read(listing)
+    folder = Inventory(listing, images, table, flags, held_out, unused)
+    return read_held_out(folder) if held_out else read_training(folder)
+
+
+def recognise(listing: Listing, table: str | None, flags: DataConfig, held_out: bool) -> Reader | None:
     """The reader for the training split, or for the held-out one if the data has it."""
-    root = listing.root
-    found = {kind: [name for name in listing.files if re.search(end, name, re.I)] for kind, end in PACKED.items()}
-    images = list(filter(is_image, listing.files))
-    found = {kind: names for kind, names in found.items() if names}
-    if len(found) > 1 or (found and len(images) > 5):  # a few pictures beside packed data illustrate its README
-        kinds = [f"{kind} ({names[0]})" for kind, names in found.items()] + [f"{len(images)} images"] * bool(images)
-        raise UserError(f"{root} mixes {' and '.join(kinds)}; point to the folder or file that you mean.")
-    if not found:
-        if not images:
-            raise UserError(f"{root} holds no images, and no parquet, tar, IDX or npz files.")
-        return read_loose(listing, images, flags, held_out)
-    [(kind, names)] = found.items()
-    chosen = pick_split({name: split_in_name(name) for name in names}, held_out)
-    if kind == "npz":
-        return read_npz(root, chosen or names, flags, held_out and not chosen)
-    readers = {"parquet": read_parquet, "WebDataset": read_tars, "IDX": read_idx}
-    return readers[kind](root, chosen, flags) if chosen else None
+    unused: dict[str, str] = {}
+    try:
+        reader = choose_reader(open_zips(listing), table, flags, held_out, unused)
+    except MissingColumn:
+        if not held_out:
+            raise
+        return None  # a competition's test images come without their labels
+    if reader and not held_out:
+        reader.unused = unused
+    return reader

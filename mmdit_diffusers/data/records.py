@@ -1,30 +1,30 @@
-"""What every reader produces, and the rules for names and columns that they share."""
+"""What every reader produces."""
 
 import re
 import unicodedata
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
 
-from ..config.data import DataConfig
-from ..errors import UserError
 
-MAX_CAPTION_CHARACTERS = 10_000
-IMAGE_COLUMNS = ("image", "img", "images", "jpg", "png")
-CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
-LABEL_COLUMNS = ("label", "labels", "class", "cls")
+class ZipMember(NamedTuple):
+    archive: zipfile.ZipFile
+    info: zipfile.ZipInfo
 
-ImageSource = str | bytes | np.ndarray | Image.Image
+
+# A path, an encoded file, or pixels. An array is (height, width, bands), at the depth that it was stored with.
+ImageSource: TypeAlias = str | ZipMember | bytes | np.ndarray | Image.Image
 
 
 class Record(NamedTuple):
     """One sample, or the reason why there is none."""
 
     source: str
-    image: ImageSource | None = None  # a path, an encoded file, or pixels
+    image: ImageSource | None = None
     label: str | None = None
     caption: str | None = None
     problem: str | None = None
@@ -34,10 +34,13 @@ class Record(NamedTuple):
 class Reader:
     layout: str
     records: Callable[[], Iterator[Record]]
-    count: int | None = None  # where it is known without reading everything
+    count: int | None = None  # of images, where it is known without reading everything
     class_names: Sequence[str] | None = None  # where the format fixes their order
     seekable: bool = False  # whether passing over a record is free
     in_memory: bool = False
+    label_column: str | None = None  # where labels are a column's own values, which might be measurements
+    stacks: Sequence[np.ndarray] = ()  # all the images, where they are arrays already
+    unused: dict[str, str] = field(default_factory=dict)  # the files that were passed over, each with its reason
 
 
 def normal(text: str) -> str:
@@ -45,57 +48,7 @@ def normal(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def natural_order(name: str) -> tuple[list[Any], str]:
+def natural_order(name: str) -> tuple[list[int | str], str]:
+    """A sorting key that puts 2 before 10."""
     parts = re.split(r"([0-9]{1,18})", name.casefold())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
-
-
-def find_column(columns: Sequence[str], asked: str | None, usual: Sequence[str], flag: str, where: str) -> str | None:
-    for wanted in [asked] if asked else usual:
-        found = [column for column in columns if plain(column) == plain(wanted)]
-        if len(found) > 1:
-            raise UserError(f"{where} has {len(found)} columns called {wanted!r}; keep one.")
-        if found:
-            return found[0]
-    if asked:
-        raise UserError(f"{where} has no column {asked!r} for {flag}; it has: {', '.join(columns) or 'none'}.")
-    return None
-
-
-def plain(column: str) -> str:
-    return re.sub(r"[\s_-]", "", normal(column)).casefold()
-
-
-class Condition(NamedTuple):
-    """The column that a model will follow; at most one is set."""
-
-    label: str | None
-    caption: str | None
-
-    @classmethod
-    def among(cls, columns: Sequence[str], flags: DataConfig, where: str) -> "Condition":
-        if flags.unconditional:
-            return cls(None, None)
-        if not flags.label_column and (
-            caption := find_column(columns, flags.caption_column, CAPTION_COLUMNS, "--caption_column", where)
-        ):
-            return cls(None, caption)
-        return cls(find_column(columns, flags.label_column, LABEL_COLUMNS, "--label_column", where), None)
-
-    def record(self, source: str, image: ImageSource, row: dict[str, Any]) -> Record:
-        column = self.caption or self.label
-        if column is None:
-            return Record(source, image)
-        value = row.get(column)
-        if self.caption and isinstance(value, list) and value:  # several captions of one image, as in COCO
-            value = value[0]
-        if value is None or isinstance(value, list | dict | bytes):
-            return Record(source, problem=f"has no single value for {column!r}")
-        if self.label and isinstance(value, float) and value.is_integer():
-            value = int(value)
-        if len(text := str(value)) > MAX_CAPTION_CHARACTERS:
-            return Record(source, problem=f"its {column!r} is over the limit of {MAX_CAPTION_CHARACTERS:,} characters")
-        text = " ".join(normal(text).split())
-        if self.caption:
-            return Record(source, image, caption=text)
-        return Record(source, image, label=text) if text else Record(source, problem=f"its {column!r} is empty")

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ..cores import allowed_cores
 from ..errors import UserError
-from .images import allow_large_images
+from .decoding import allow_large_images
 from .records import Record
 
 MAX_WORKERS = 32

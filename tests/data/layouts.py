@@ -6,6 +6,7 @@ import io
 import json
 import struct
 import tarfile
+import zipfile
 
 import numpy as np
 from PIL import Image
@@ -60,6 +61,18 @@ def parquet(**columns):
 
 def npz(**arrays):
     np.savez(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def zipped(files):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in sorted(files, reverse=True):
+            archive.writestr(name, files[name])
     return file.getvalue()
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from layouts import BY_CLASS, FLAT, LABELLED, LABELS, PIXELS, idx, read, values,
 from PIL import Image
 
 from mmdit_diffusers.config.data import DataConfig
+from mmdit_diffusers.data import build
 from mmdit_diffusers.data.load import load
 from mmdit_diffusers.errors import UserError
 
@@ -31,6 +33,24 @@ def test_the_cache_is_reused_until_a_file_or_the_preprocessing_changes(tmp_path)
 
     os.truncate(second.folder / "images.u8", 10)
     assert np.array_equal(read(tmp_path / "data", **flags).images[11, ..., 0], PIXELS[11])
+
+
+@pytest.mark.parametrize("stage", ["reduce_to_grey", "write_json"])
+def test_a_cache_that_is_deleted_while_it_is_built(stage, tmp_path, monkeypatch):
+    original = getattr(build, stage)
+    deletions = [1]
+
+    def delete_first(*arguments):
+        if deletions:
+            deletions.pop()
+            shutil.rmtree(tmp_path / "cache")
+        original(*arguments)
+
+    monkeypatch.setattr(build, stage, delete_first)
+    assert np.array_equal(read(tmp_path / "data", FLAT, cache_dir=tmp_path / "cache").images[..., 0], PIXELS)
+    deletions += [1] * 20
+    with pytest.raises(UserError, match=r"keeps deleting the cache.*--cache_dir"):
+        read(tmp_path / "data", resolution=[4], cache_dir=tmp_path / "cache")
 
 
 def test_the_cache_may_not_lie_in_the_data(tmp_path):

@@ -1,58 +1,116 @@
-"""Hugging Face tables, as parquet."""
+"""Hugging Face tables with their images inside: parquet files, and the folders that `save_to_disk` writes."""
 
 import json
+import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...config.data import DataConfig
 from ...errors import UserError, require
-from ..records import IMAGE_COLUMNS, Condition, Reader, Record, find_column
-from .damage import reading
+from ..conditions import IMAGE_COLUMNS, Condition, find_column
+from ..damage import reading
+from ..listing import Listing
+from ..records import Reader, Record
+
+if TYPE_CHECKING:
+    import datasets
+    import pyarrow
+
+BATCH_ROWS = 64
+DOWNLOAD_COLUMNS = ("status", "error_message")  # img2dataset keeps a row for each download that failed
 
 
 class ArrowColumns:
-    """The image and condition columns of a Hugging Face table, found from its schema."""
+    """The image and condition columns of a table, found from its schema."""
 
-    def __init__(self, schema: Any, flags: DataConfig, where: str) -> None:
+    def __init__(self, schema: "pyarrow.Schema", flags: DataConfig, where: str) -> None:
         info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
         features = {name: kind for name, kind in info.get("features", {}).items() if isinstance(kind, dict)}
         typed = [name for name, kind in features.items() if kind.get("_type") == "Image"]
-        image = find_column(schema.names, flags.image_column, [*IMAGE_COLUMNS, *typed], "--image_column", where)
+        image = find_column(schema.names, flags.image_column, [*IMAGE_COLUMNS, *typed, "webp"], "--image_column", where)
         if image is None:
             raise UserError(f"{where}: name the images among {', '.join(schema.names)} with --image_column.")
-        self.image, self.condition = image, Condition.among(schema.names, flags, where)
+        self.image = image
+        self.condition = Condition.among(schema.names, flags, where)
         classes = [name for name, kind in features.items() if kind.get("_type") == "ClassLabel"]
-        if classes and not any(self.condition) and not flags.unconditional:
+        if classes and self.condition.column is None and not flags.unconditional:
             raise UserError(f"{where}: choose among {', '.join(classes)} with --label_column.")
-        self.class_names = features.get(self.condition.label, {}).get("names")
+        self.class_names: list[str] | None = features.get(self.condition.label, {}).get("names")
+        self.label_column = None if self.class_names else self.condition.label
         self.wanted = [image, *filter(None, self.condition)]
+        self.lists_failures = set(DOWNLOAD_COLUMNS) <= set(schema.names)
 
-    def records(self, name: str, batches: Iterable[Any]) -> Iterator[Record]:
-        names, label = dict(enumerate(self.class_names or [])), self.condition.label
-        for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+    def records(self, name: str, batches: Iterable["pyarrow.RecordBatch"]) -> Iterator[Record]:
+        names = dict(enumerate(self.class_names or []))
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for index, row in enumerate(rows):
+            source = f"{name}#{index}"
             image = row[self.image]
-            image = image.get("bytes") if isinstance(image, dict) else image
-            if not isinstance(image, bytes):
-                yield Record(f"{name}#{index}", problem=f"has no image file embedded in {self.image!r}")
+            if image is None and self.lists_failures:
                 continue
-            if names and label:
-                row[label] = names.get(row[label])
-            yield self.condition.record(f"{name}#{index}", image, row)
+            if isinstance(image, dict):
+                image = image.get("bytes")
+            if not isinstance(image, bytes):
+                yield Record(source, problem=f"has no image file embedded in {self.image!r}")
+                continue
+            value = row.get(self.condition.column)
+            yield from self.condition.records(source, image, names.get(value) if names else value)
 
 
-def read_parquet(root: Path, names: Sequence[str], flags: DataConfig) -> Reader:
+def embeds_images(listing: Listing, name: str) -> bool:
+    """Whether a parquet file has a column of bytes. One without can only be a table about other files."""
     parquet = require("pyarrow.parquet", "data")
-    shards, count = {}, 0
+    with reading(listing.describe(name)), listing.open(name) as file:
+        return any("binary" in str(column.type) for column in parquet.read_schema(file))
+
+
+def read_parquet(listing: Listing, names: Sequence[str], flags: DataConfig) -> Reader:
+    parquet = require("pyarrow.parquet", "data")
+    shards = {}
+    count = 0
     for name in names:
-        with reading(root / name), parquet.ParquetFile(root / name) as file:
-            shards[name] = ArrowColumns(file.schema_arrow, flags, str(root / name))
+        with reading(listing.describe(name)), listing.open(name) as stream:
+            file = parquet.ParquetFile(stream)
+            shards[name] = ArrowColumns(file.schema_arrow, flags, listing.describe(name))
             count += file.metadata.num_rows
 
     def records() -> Iterator[Record]:
         for name, columns in shards.items():
-            with reading(root / name), parquet.ParquetFile(root / name, buffer_size=1 << 20) as file:
-                yield from columns.records(name, file.iter_batches(64, columns=columns.wanted, use_threads=False))
+            with reading(listing.describe(name)), listing.open(name) as stream:
+                file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                batches = file.iter_batches(BATCH_ROWS, columns=columns.wanted, use_threads=False)
+                yield from columns.records(name, batches)
 
-    class_names = dict.fromkeys(name for columns in shards.values() for name in columns.class_names or [])
-    return Reader("parquet", records, count, list(class_names) or None)
+    class_names = list(dict.fromkeys(name for columns in shards.values() for name in columns.class_names or []))
+    return Reader("parquet", records, count, class_names or None, label_column=shards[names[0]].label_column)
+
+
+def datasets_reader(layout: str, parts: dict[str, "datasets.Dataset"], flags: DataConfig) -> Reader:
+    datasets = require("datasets", "data")
+    columns = {name: ArrowColumns(data.features.arrow_schema, flags, name) for name, data in parts.items()}
+
+    def records() -> Iterator[Record]:
+        for name, data in parts.items():
+            batches = data.select_columns(columns[name].wanted).with_format("arrow").iter(BATCH_ROWS)
+            # A repo of loose files gives paths where parquet gives bytes.
+            yield from columns[name].records(name, map(datasets.table.embed_table_storage, batches))
+
+    class_names = list(dict.fromkeys(name for part in columns.values() for name in part.class_names or []))
+    label_column = next(iter(columns.values())).label_column
+    return Reader(layout, records, sum(map(len, parts.values())), class_names or None, label_column=label_column)
+
+
+def read_saved(listing: Listing, names: Sequence[str], flags: DataConfig) -> Reader:
+    """`names` are the .arrow files of one or more folders."""
+    datasets = require("datasets", "data")
+    parts = {}
+    for name in names:
+        if name in listing.members:
+            raise UserError(f"{listing.describe(name)} cannot be read inside an archive; unpack it first.")
+        folder = posixpath.dirname(name)
+        with reading(listing.describe(name)):
+            if posixpath.join(folder, "state.json") not in listing.files:  # as in the library's own cache
+                parts[name] = datasets.Dataset.from_file(str(listing.root / name))
+            elif (folder or listing.root.name) not in parts:
+                parts[folder or listing.root.name] = datasets.Dataset.load_from_disk(str(listing.root / folder))
+    return datasets_reader("Arrow", parts, flags)

@@ -1,168 +1,195 @@
-"""Image files in folders: by class, flat, with sidecar captions, or listed in a metadata table."""
+"""Image files in folders: by class, flat, with sidecar captions, or named by a table."""
 
-import csv
-import io
-import json
+import contextlib
 import posixpath
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Collection, Mapping, Sequence
 
-from ...config.data import DataConfig
 from ...errors import UserError
-from ..records import MAX_CAPTION_CHARACTERS, Condition, Reader, Record, find_column, normal, plain
+from .. import litter
+from ..conditions import Condition, MissingColumn, plain, refuse_measurements
+from ..listing import suffix_of
+from ..records import Reader, Record
+from ..splits import BESIDE_SPLITS, HELD_OUT, TRAIN, parse_split
+from .inventory import NOT_LISTED, Inventory
+from .sidecars import CAPTION_SUFFIXES, are_boxes, read_caption, read_fields
+from .table_records import Reading, choose_readings, meaningful_columns, table_records
+from .tables import Table
 
-TABLE_NAMES = {"metadata.csv", "metadata.tsv", "metadata.jsonl"}
-SIDECAR_SUFFIXES = (".caption", ".txt")
-FILE_COLUMNS = ("file_name", "image_file_name", "file", "image", "path")
-
-
-def as_text(raw: bytes, where: object) -> str:
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{where}, line {line}, is not UTF-8 text; save it as UTF-8.") from error
-
-
-def read_csv(path: Path, file_columns: Sequence[str]) -> tuple[list[str], list[dict[str, Any]]]:
-    """The header is the first line that names the file column, which also reveals the separator."""
-    lines = io.StringIO(as_text(path.read_bytes(), path), newline="").readlines()
-    wanted = set(map(plain, file_columns))
-    starts = (
-        (index, separator)
-        for index, line in enumerate(lines[:50])
-        for separator in ",;\t|"
-        if wanted & {plain(cell.strip("\"' \r\n")) for cell in line.split(separator)}
-    )
-    start, separator = next(starts, (None, ","))
-    if start is None:
-        raise UserError(f"{path} has no header with a {file_columns[0]} column; add one, or give --image_column.")
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-    rows = []
-    try:
-        header = [cell.strip() for cell in next(reader)]
-        while not header[-1]:
-            header.pop()
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"more cells than the header has; put quotes around text that holds {separator!r}")
-            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells[: len(header)]] != header:
-                rows.append(dict(zip(header, cells, strict=False)))
-    except csv.Error as error:
-        raise UserError(f"{path}, line {start + reader.line_num}: {error}.") from error
-    return header, rows
+BOXES = "boxes, not captions"
+SHARD_NAME = re.compile(r"(.*[-_ ])?(part|shard|batch|chunk|images)[-_ ]?\d+", re.IGNORECASE)
 
 
-def read_jsonl(path: Path) -> tuple[list[str], list[dict[str, Any]]]:
-    rows = []
-    for number, line in enumerate(io.StringIO(as_text(path.read_bytes(), path), newline=None), 1):
-        if line.strip():
-            try:
-                row = json.loads(line, parse_int=str, parse_float=str)  # a caption of 1.50 stays 1.50
-                rows.append({plain(key): value for key, value in row.items()})
-            except (ValueError, AttributeError, RecursionError) as error:
-                raise UserError(f"{path}, line {number}, is not one JSON object: {error}.") from error
-    return list(dict.fromkeys(key for row in rows for key in row)), rows
-
-
-def class_folders(images: Sequence[str]) -> dict[str, str]:
-    """Each image's class: its folder at the first level where folders differ."""
-    folders = {posixpath.dirname(name) for name in images}
+def class_folders(paths: Mapping[str, str]) -> dict[str, str]:
+    """Each image's class: the folder in its path at the first level where folders differ."""
+    folders = set(map(posixpath.dirname, paths.values()))
     shared = posixpath.commonpath(list(folders))
     if len(folders) == 1:
-        return {name: posixpath.basename(shared) for name in images if shared}
-    skip = len(shared) + bool(shared)
-    return {name: name[skip:].split("/")[0] for name in images if "/" in name[skip:]}
+        return dict.fromkeys(paths, posixpath.basename(shared)) if shared else {}
+    start = len(shared) + 1 if shared else 0
+    return {name: path[start:].partition("/")[0] for name, path in paths.items() if "/" in path[start:]}
 
 
-def table_records(root: Path, tables: Sequence[str], images: Sequence[str], flags: DataConfig) -> Iterator[Record]:
-    exact = {normal(name): name for name in images}
-    caseless = defaultdict(list)
-    for name in images:
-        caseless[normal(name).casefold()].append(name)
-    classes = class_folders(images)
-    listed: dict[str, list[Record]] = defaultdict(list)
-    if len({posixpath.dirname(table) for table in tables}) < len(tables):
-        raise UserError(f"{root} holds {' and '.join(tables)}; keep one table in a folder.")
-    for table in tables:
-        path = root / table
-        wanted = [flags.image_column] if flags.image_column else FILE_COLUMNS
-        columns, rows = read_jsonl(path) if table.lower().endswith("l") else read_csv(path, wanted)
-        file_column = find_column(columns, flags.image_column, FILE_COLUMNS, "--image_column", str(path))
-        if file_column is None:
-            raise UserError(f"{path} has no file_name column; name the right one with --image_column.")
-        by_folder = ["label"] if classes and "label" not in map(plain, columns) else []
-        condition = Condition.among([*columns, *by_folder], flags, str(path))
-        unused = [column for column in columns if column not in (file_column, "source", "")]
-        if unused and not any(condition) and not flags.unconditional:
-            raise UserError(
-                f"{path}: choose among {', '.join(unused)} with --caption_column or --label_column (or none)."
-            )
-        for row in rows:
-            typed = str(row.get(file_column) or "").strip().replace("\\", "/").removeprefix(f"{root.as_posix()}/")
-            key = normal(posixpath.normpath(posixpath.join(posixpath.dirname(table), typed)))
-            matches = [exact[key]] if key in exact else caseless.get(key.casefold(), [])
-            if len(matches) != 1:
-                yield Record(typed or table, problem=f"is listed in {table}, but no such image is in the folder")
-                continue
-            name = matches[0]
-            record = condition.record(name, f"{root}/{name}", {"label": classes.get(name), **row})
-            if record not in listed[name]:
-                listed[name].append(record)
-    for name in images:
-        if name not in listed:
-            yield Record(name, problem=f"has no row in {posixpath.basename(tables[0])}")
-        elif len({record.label for record in listed[name]} - {None}) > 1:
-            yield Record(name, problem="is listed with different labels")
-        else:
-            yield from listed[name]
-
-
-def read_sidecar(path: Path) -> str:
-    # Past four bytes a character it is over the limit in any encoding, and need not be read.
-    too_long = path.stat().st_size > 4 * (MAX_CAPTION_CHARACTERS + 1)
-    return "?" * (MAX_CAPTION_CHARACTERS + 1) if too_long else as_text(path.read_bytes(), path)
-
-
-def find_sidecars(files: Sequence[str], images: Sequence[str]) -> dict[str, str]:
-    texts = {normal(name).casefold(): name for name in files if name.lower().endswith(SIDECAR_SUFFIXES)}
-    exact, found = set(texts.values()), {}
-    for name in images if texts else []:
-        options = [stem + suffix for suffix in SIDECAR_SUFFIXES for stem in (name, posixpath.splitext(name)[0])]
-        matches = [option if option in exact else texts.get(normal(option).casefold()) for option in options]
-        if match := next(filter(None, matches), None):
-            found[name] = match
-    return found
-
-
-def read_folder(root: Path, files: Sequence[str], images: Sequence[str], flags: DataConfig) -> Reader:
-    if tables := [name for name in files if posixpath.basename(name).lower() in TABLE_NAMES]:
-        layout, records = posixpath.basename(tables[0]).lower(), list(table_records(root, tables, images, flags))
-        return Reader(layout, lambda: iter(records), len(records), seekable=True)
-
-    sidecars, classes = find_sidecars(files, images), class_folders(images)
-    columns = ["text"] * bool(sidecars) + ["label"] * bool(classes)
-    condition = Condition.among(columns, flags, str(root))
-
-    def record(name: str) -> Record:
-        if condition.caption and name not in sidecars:
-            return Record(name, problem="has no .txt or .caption file, though other images do")
-        if condition.label and name not in classes:
-            return Record(name, problem="lies outside the class folders")
-        value = read_sidecar(root / sidecars[name]) if condition.caption else classes.get(name)
-        return condition.record(name, f"{root}/{name}", {"text": value, "label": value})
-
-    records = list(map(record, images))
-    if condition.caption:
-        paired = set(sidecars.values())
-        records += [
-            Record(name, problem="is a caption without an image of its own")
-            for name in files
-            if name.lower().endswith(SIDECAR_SUFFIXES)
-            and name not in paired
-            and not posixpath.basename(name).lower().startswith(("readme", "license", "licence"))
-        ]
-    layout = "sidecar captions" if condition.caption else "class folders" if condition.label else "flat folder"
+def loose_reader(layout: str, records: list[Record], label_column: str | None = None) -> Reader:
+    if label_column:  # known already, so there is no need to decode everything first
+        labels = [record.label for record in records if record.label]
+        refuse_measurements(set(labels), len(labels), label_column)
     return Reader(layout, lambda: iter(records), len(records), seekable=True)
+
+
+def folder_classes(folder: Inventory, images: Sequence[str]) -> dict[str, str]:
+    classes = class_folders({name: folder.places[name].path for name in images})
+    names = set(classes.values())
+    if not names or folder.folders_are_classes:
+        return classes
+    if len(names) == 1 and len(classes) == len(images):
+        first = folder.places[images[0]]
+        was_in_split_folder = first.path != images[0]
+        has_siblings = folder.has_masks or len(images) < len(folder.places)
+        if not was_in_split_folder and (has_siblings or parse_split(classes[images[0]]).is_plain):
+            return {}  # a lone split, or images/ beside masks/ or test/
+    counted = set(map(posixpath.basename, litter.counted_shards(folder.listing.files)))
+    is_stylegan = "dataset.json" in folder.listing.files and all(re.fullmatch(r"\d{5}", name) for name in names)
+    if is_stylegan:
+        folder.use(["dataset.json"])
+    return {} if is_stylegan or names <= counted else classes
+
+
+def concerns(folder: Inventory, table: Table, images: Collection[str]) -> bool:
+    if any(entry.images and entry.images[0] in images for entry in table.entries):
+        return True
+    prefix = posixpath.join(posixpath.dirname(table.file), "")
+    return table.is_certain and not folder.held_out and any(name.startswith(prefix) for name in images)
+
+
+def table_readings(
+    folder: Inventory, images: Sequence[str], classes: Mapping[str, str], has_captions: bool
+) -> list[Reading]:
+    chosen = set(images)
+    tables = []
+    for table in folder.tables:
+        if not concerns(folder, table, chosen):
+            folder.unused[table.file] = HELD_OUT
+        elif table.is_certain or meaningful_columns(table) or folder.flags.names_a_condition:
+            tables.append(table)
+        elif any(entry.split for entry in table.entries):  # a list of one split's names
+            folder.use([table.file])
+    wants_sidecars = not folder.flags.label_column and plain(folder.flags.caption_column or "text") == "text"
+    if has_captions and wants_sidecars:
+        tables = [table for table in tables if table.is_certain]
+    names = set(classes.values())
+    if not any(table.is_certain for table in tables) and all(map(SHARD_NAME.fullmatch, names)):
+        names = set()
+    return choose_readings(tables, chosen, names, folder.flags, folder.held_out)
+
+
+def from_tables(
+    folder: Inventory, readings: list[Reading], images: Sequence[str], classes: Mapping[str, str], split: str
+) -> Reader:
+    records = table_records(folder.listing, readings, {name: classes.get(name) for name in images}, split)
+    folder.use([reading.table.file for reading in readings])
+    first = readings[0]
+    label_column = None if first.by_folder or first.columns else first.condition.label
+    return loose_reader(posixpath.basename(first.table.file).lower(), records, label_column)
+
+
+def from_json_sidecars(folder: Inventory, images: Sequence[str]) -> Reader | None:
+    described = [name for name in images if name in folder.fields]
+    if 2 * len(described) < len(images):
+        return None
+    condition = Condition()
+    with contextlib.suppress(UserError):  # other tools keep their own JSON beside images
+        columns = list(read_fields(folder.listing, folder.fields[described[0]]))
+        condition = Condition.among(columns, folder.flags, folder.fields[described[0]])
+    if condition.column is None:
+        return None
+    records = []
+    for name in images:
+        if name in folder.fields:
+            value = read_fields(folder.listing, folder.fields[name]).get(condition.column)
+            records += condition.records(name, folder.listing.image(name), value)
+        else:
+            records.append(Record(name, problem="has no .json file, though other images do"))
+    folder.use([folder.fields[name] for name in described])
+    return loose_reader("sidecar JSON", records, condition.label)
+
+
+def from_sidecars(folder: Inventory, images: Sequence[str], captions: Mapping[str, str]) -> Reader:
+    condition = Condition(caption="text")
+    records = []
+    for name in images:
+        if name in captions:
+            caption = read_caption(folder.listing, captions[name])
+            records.append(condition.record(name, folder.listing.image(name), caption))
+        else:
+            records.append(Record(name, problem="has no .txt or .caption file, though other images do"))
+    folder.use(captions.values())
+    folders = set(map(posixpath.dirname, images))
+    known = {*folder.captions.values(), *(table.file for table in folder.tables)}
+    orphans = [
+        name
+        for name in folder.unused
+        if suffix_of(name) in CAPTION_SUFFIXES and name not in known and posixpath.dirname(name) in folders
+    ]
+    records += [Record(name, problem="is a caption without an image of its own") for name in orphans]
+    folder.use(orphans)
+    return loose_reader("sidecar captions", records)
+
+
+def from_classes(folder: Inventory, images: Sequence[str], classes: Mapping[str, str]) -> Reader:
+    condition = Condition(label="label")
+    records = []
+    for name in images:
+        if name in classes:
+            records.append(condition.record(name, folder.listing.image(name), classes[name]))
+        else:
+            records.append(Record(name, problem="lies outside the class folders"))
+    return loose_reader("class folders", records)
+
+
+def read_split(folder: Inventory, images: Sequence[str], split: str) -> Reader:
+    classes = folder_classes(folder, images)
+    if folder.folders_are_classes and classes:
+        return from_classes(folder, images, classes)
+    captions = {name: folder.captions[name] for name in images if name in folder.captions}
+    if not folder.flags.caption_column and are_boxes(folder.listing, captions.values()):
+        folder.leave_out(captions.values(), BOXES)
+        captions = {}
+    if readings := table_readings(folder, images, classes, bool(captions)):
+        return from_tables(folder, readings, images, classes, split)
+
+    columns = [column for column, found in (("text", captions), ("label", classes)) if found]
+    needs_more = not captions and len(set(classes.values())) < 2
+    if asked := folder.flags.caption_column or folder.flags.label_column:
+        needs_more = plain(asked) not in columns
+    if needs_more and (reader := from_json_sidecars(folder, images)):
+        return reader
+    condition = Condition.among(columns, folder.flags, str(folder.listing.root))
+    if condition.caption:
+        return from_sidecars(folder, images, captions)
+    if condition.label:
+        return from_classes(folder, images, classes)
+    return loose_reader("flat folder", [Record(name, folder.listing.image(name)) for name in images])
+
+
+def read_training(folder: Inventory) -> Reader:
+    images = []
+    for name, place in folder.places.items():
+        if place.split in (TRAIN, None):
+            images.append(name)
+            continue
+        reason = place.split if place.split in (BESIDE_SPLITS, NOT_LISTED) else HELD_OUT
+        folder.leave_out([name, folder.captions.get(name, name), folder.fields.get(name, name)], reason)
+    if not images:
+        raise UserError(f"{folder.listing.root} holds only held-out images; give the folder to train on.")
+    folder.use(images)
+    return read_split(folder, images, TRAIN)
+
+
+def read_held_out(folder: Inventory) -> Reader | None:
+    for split in ("test", "val"):
+        images = [name for name, place in folder.places.items() if place.split == split]
+        with contextlib.suppress(MissingColumn):  # a competition's test images come without their labels
+            if images:
+                return read_split(folder, images, split)
+    return None

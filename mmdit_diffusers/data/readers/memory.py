@@ -15,8 +15,12 @@ from PIL import Image
 from ...config.data import DataConfig
 from ...errors import UserError
 from ...storage import digest_values
-from ..layouts import SPLITS, pick_split
-from ..records import IMAGE_COLUMNS, Condition, Reader, Record, find_column
+from ..bands import band_problem, bands_last, looks_like_alpha
+from ..conditions import IMAGE_COLUMNS, Condition, MissingColumn, are_captions, find_column, undecided
+from ..levels import Levels, to_eight_bits
+from ..records import Reader, Record
+from ..splits import pick_split, split_named
+from .arrays import is_one_hot
 
 WHERE = "data"
 ACCEPTED = (
@@ -24,7 +28,7 @@ ACCEPTED = (
     "a list of images, a torch Dataset, or a datasets.Dataset"
 )
 TARGET = "target"  # the second of a pair, until it is known to be a class or a caption
-OVERSHOOT = 0.01  # rounding may leave a value just outside its range
+OVERSHOOT = 0.1  # bicubic resizing may leave a value just outside its range
 
 Row = dict[str, object]
 
@@ -36,6 +40,7 @@ class Rows:
     read: Callable[[], Iterable[object]]
     class_names: Mapping[str, Sequence[str]]  # by column
     image_columns: Sequence[str] = ()
+    from_torch: bool = False  # whose floats went through transforms, and are no measurements
 
     def __iter__(self) -> Iterator[Row]:
         return map(as_row, self.read())
@@ -61,6 +66,8 @@ def to_python(value: object) -> object:
         return value
     if value.size == 1:
         return value.item()
+    if is_one_hot(np.atleast_2d(value)) and value.ndim == 1:
+        return int(value.argmax())
     return value.tolist()
 
 
@@ -75,7 +82,7 @@ def as_row(item: object) -> Row:
 
 
 def as_pixels(value: object, source: str) -> np.ndarray:
-    """(height, width) or (height, width, channels), in the values that it came with."""
+    """(height, width, bands), in the values that it came with."""
     try:
         pixels = np.asarray(to_numpy(value))
     except ValueError as error:
@@ -85,15 +92,11 @@ def as_pixels(value: object, source: str) -> np.ndarray:
             f"{source} is not an image, but a {type(value).__name__} of shape {pixels.shape}. "
             "An image is a PIL image, a file, or numbers shaped (H, W), (H, W, C) or (C, H, W)."
         )
-    if pixels.ndim == 2:
-        return pixels
-    is_tensor = is_instance(value, "torch", "Tensor")
-    if pixels.shape[0] <= 4 and (pixels.shape[2] > 4 or is_tensor):
-        pixels = pixels.transpose(1, 2, 0)
-    if pixels.shape[2] == 1:
-        return pixels[..., 0]
-    if pixels.shape[2] not in (3, 4):
-        raise UserError(f"{source} has the shape {pixels.shape}; only grey, RGB and RGBA images can be trained on.")
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and is_instance(value, "torch", "Tensor"):
+        return pixels.transpose(1, 2, 0)
+    pixels = bands_last(pixels[None])[0]
+    if pixels.shape[2] not in (1, 3, 4):
+        raise UserError(f"{source} {band_problem(pixels.shape[2])}.")
     return pixels
 
 
@@ -187,41 +190,42 @@ def as_rows(data: Any) -> Rows:
         raise UserError(f"{WHERE} must be {ACCEPTED}, not a {type(data).__name__}.")
     check_stack(data)
     classes = torch_classes(data)
-    return Rows(lambda: items_of(data), dict.fromkeys((TARGET, "label", "labels"), classes))
+    class_names = dict.fromkeys((TARGET, "label", "labels"), classes)
+    return Rows(lambda: items_of(data), class_names, from_torch=is_instance(data, "torch.utils.data", "Dataset"))
 
 
 def choose_split(data: object, held_out: bool) -> object | None:
     is_split = is_instance(data, "datasets", "DatasetDict") or is_instance(data, "datasets", "IterableDatasetDict")
     if not isinstance(data, Mapping) or not (is_split or "train" in data):
         return None if held_out else data
-    chosen = pick_split({name: SPLITS.get(str(name).lower()) for name in data}, held_out)
+    chosen = pick_split({name: split_named(str(name)) for name in data}, held_out)
+    if "train" in chosen:
+        return data["train"]
     if len(chosen) > 1 and not held_out:
         raise UserError(f"{WHERE} has the splits {', '.join(chosen)}; give the one to train on.")
     return data[chosen[0]] if chosen else None
 
 
-def are_captions(values: Sequence[object]) -> bool:
-    """Class names are short and come up again and again."""
-    if any(isinstance(value, list) and value and isinstance(value[0], str) for value in values):
-        return True
-    texts = {value for value in values if isinstance(value, str)}
-    words = [len(text.split()) for text in texts]
-    if not words or max(words) == 1:
-        return False
-    return sum(words) >= 3 * len(words) or 2 * len(texts) > len(values)
-
-
-def pixel_range(low: float, high: float, is_float: bool) -> tuple[int, int]:
-    """The values of black and white."""
-    ranges = [(0, 1), (-1, 1), (0, 255)] if is_float else [(0, 255), (0, 65535)]
-    for black, white in ranges:
-        is_nearly_black = is_float and white == 255 and high < 16
-        if black - OVERSHOOT <= low and high <= white + OVERSHOOT and not is_nearly_black:
-            return black, white
+def transform_levels(low: float, high: float) -> Levels:
+    """The values of black and white in floats that came from torch."""
+    for black, white, least_peak in ((0, 1, 0), (-1, 1, -1), (0, 255, 16)):
+        margin = OVERSHOOT * (white - black)
+        if black - margin <= low and least_peak <= high <= white + margin:
+            return Levels(black, white)
     raise UserError(
         f"{WHERE}: pixels run from {low:.4g} to {high:.4g}. They must run over 0 to 1 (ToTensor), "
         "-1 to 1 (Normalize(0.5, 0.5)) or 0 to 255; leave out any other normalisation."
     )
+
+
+def fingerprint(image: object) -> bytes:
+    if isinstance(image, Image.Image):
+        return repr((image.mode, image.size, image.getpalette("RGBA"), image.info)).encode() + image.tobytes()
+    if isinstance(image, np.ndarray):
+        return repr((image.dtype.str, image.shape)).encode() + image.tobytes()
+    if isinstance(image, bytes):
+        return hashlib.sha256(image).digest()
+    return b""
 
 
 class MemorySource:
@@ -239,18 +243,17 @@ class MemorySource:
             raise UserError(f"{WHERE}: name the images among {', '.join(columns)} with --image_column.")
         self.image_column = image_column
         self.condition = self.choose_condition([column for column in columns if column != image_column], flags)
-        self.column = self.condition.label or self.condition.caption
+        self.column = self.condition.column
+        self.from_torch = rows.from_torch or is_instance(first[image_column], "torch", "Tensor")
         self.class_names = rows.class_names.get(self.condition.label or "") or None
         self.survey(guess_kind=self.column == TARGET and not (flags.label_column or flags.caption_column))
 
     def choose_condition(self, columns: Sequence[str], flags: DataConfig) -> Condition:
         if list(columns) in ([TARGET], ["y"]) and not flags.unconditional:
-            return Condition(None, columns[0]) if flags.caption_column else Condition(columns[0], None)
+            return Condition(caption=columns[0]) if flags.caption_column else Condition(label=columns[0])
         condition = Condition.among(columns, flags, WHERE)
         if columns and not any(condition) and not flags.unconditional:
-            raise UserError(
-                f"{WHERE}: choose among {', '.join(columns)} with --caption_column or --label_column (or none)."
-            )
+            raise undecided(WHERE, columns)
         return condition
 
     def samples(self) -> Iterator[tuple[Record, object]]:
@@ -265,57 +268,69 @@ class MemorySource:
             except OSError as error:
                 yield Record(source, problem=f"cannot be read: {error}"), value
 
+    def is_transformed(self, pixels: np.ndarray) -> bool:
+        return self.from_torch and pixels.dtype.kind == "f"
+
     def survey(self, guess_kind: bool) -> None:
         content = hashlib.sha256()
         values = []
+        alphas = []
+        self.needs_measuring = False
         low = math.inf
         high = -math.inf
-        is_float = False
         for record, value in self.samples():
             values.append(value)
-            image = record.image
-            if isinstance(image, Image.Image):
-                content.update(repr((image.mode, image.size, image.getpalette("RGBA"), image.info)).encode())
-                content.update(image.tobytes())
-            elif isinstance(image, np.ndarray):
-                content.update(repr((image.dtype.str, image.shape)).encode())
-                content.update(image.tobytes())
-                if image.dtype != np.uint8:
-                    if not np.isfinite(image).all():
-                        raise UserError(f"{record.source} has pixels that are not numbers.")
-                    low = min(low, float(image.min()))
-                    high = max(high, float(image.max()))
-                    is_float = is_float or image.dtype.kind in "bf"
-            elif isinstance(image, bytes):
-                content.update(hashlib.sha256(image).digest())
+            content.update(fingerprint(record.image))
             content.update(repr((value, record.problem)).encode())
+            pixels = record.image
+            if not isinstance(pixels, np.ndarray):
+                continue
+            if pixels.shape[2] == 4:
+                alphas.append(looks_like_alpha(pixels[..., 3]))
+            if pixels.dtype != np.uint8 and not self.is_transformed(pixels):
+                self.needs_measuring = True
+            if self.is_transformed(pixels) and np.isfinite(pixels).all():  # any other is skipped later
+                low = min(low, float(pixels.min()))
+                high = max(high, float(pixels.max()))
+        if 2 * sum(alphas) < len(alphas):
+            raise UserError(f"{WHERE} {band_problem(4)}.")
         self.count = len(values)
-        self.levels = pixel_range(low, high, is_float) if low <= high else (0, 255)
+        self.levels = transform_levels(low, high) if low <= high else Levels(0, 1)
         if guess_kind and not self.class_names and are_captions(values):
-            self.condition = Condition(None, TARGET)
-        self.stamp = digest_values(content.hexdigest(), self.condition, self.class_names)
+            self.condition = Condition(caption=TARGET)
+        self.stamp = digest_values(content.hexdigest(), self.condition, self.class_names, self.from_torch)
 
     def records(self) -> Iterator[Record]:
-        black, white = self.levels
         names = dict(enumerate(self.class_names or []))
         for record, value in self.samples():
             image = record.image
             if image is None:
                 yield record
                 continue
-            if isinstance(image, np.ndarray) and image.dtype != np.uint8:
-                scaled = (image.astype(np.float32) - black) * (255 / (white - black))
-                image = scaled.round().clip(0, 255).astype(np.uint8)
+            if isinstance(image, np.ndarray) and self.is_transformed(image) and np.isfinite(image).all():
+                image = to_eight_bits(image, self.levels)
             if names and isinstance(value, int):
                 value = names.get(value)
-            yield self.condition.record(record.source, image, {self.column or "": value})
+            yield from self.condition.records(record.source, image, value)
 
     def reader(self) -> Reader:
-        return Reader("in memory", self.records, self.count, self.class_names, in_memory=True)
+        label_column = self.condition.label
+        return Reader(
+            "in memory", self.records, self.count, self.class_names, in_memory=True, label_column=label_column
+        )
 
 
 def open_memory(data: object, flags: DataConfig, held_out: bool) -> MemorySource | None:
     split = choose_split(data, held_out)
     if split is None:
         return None
-    return MemorySource(as_rows(split), flags)
+    try:
+        source = MemorySource(as_rows(split), flags)
+    except MissingColumn:
+        if not held_out:
+            raise
+        return None  # a test split may come without its labels
+    if held_out and source.needs_measuring:  # its scale is the training split's, and so changes with that
+        training = MemorySource(as_rows(choose_split(data, held_out=False)), flags)
+        source.stamp = digest_values(source.stamp, training.stamp)
+    return source

@@ -6,10 +6,10 @@ import numpy as np
 
 from ...config.data import DataConfig
 from ...errors import UserError, require
-from ..layouts import SPLITS, pick_split
 from ..records import Reader
-from .arrays import array_reader
-from .arrow import ArrowColumns
+from ..splits import pick_split, split_named
+from .arrays import Stack, stack_reader
+from .arrow import datasets_reader
 
 TORCHVISION = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "cifar10": "CIFAR10"}
 
@@ -29,8 +29,8 @@ def read_torchvision(name: str, flags: DataConfig, downloads: Path, held_out: bo
     except (RuntimeError, OSError) as error:
         raise unreachable(name, error) from error
     names = [title.split(" - ")[0] for title in data.classes]  # MNIST's are "0 - zero"
-    table = {"image": np.asarray(data.data), "label": np.array(names)[np.asarray(data.targets)]}
-    return array_reader(name, {name: table}, flags, names)
+    labels = np.array(names)[np.asarray(data.targets)]
+    return stack_reader(name, [Stack.of(name, np.asarray(data.data), {"label": labels}, flags)], names)
 
 
 def read_hub(name: str, flags: DataConfig, held_out: bool) -> tuple[Reader | None, str]:
@@ -40,16 +40,9 @@ def read_hub(name: str, flags: DataConfig, held_out: bool) -> tuple[Reader | Non
         splits = datasets.load_dataset(name)
     except (OSError, RuntimeError) as error:
         raise unreachable(name, error) from error
-    chosen = pick_split({split: SPLITS.get(split) for split in splits}, held_out)
+    chosen = pick_split({split: split_named(split) for split in splits}, held_out)
     if not chosen:
         return None, ""
-    data = splits[chosen[0]]
-    columns = ArrowColumns(data.features.arrow_schema, flags, name)
-
-    def embedded() -> object:  # a repo of loose files gives paths where parquet gives bytes
-        return map(
-            datasets.table.embed_table_storage, data.select_columns(columns.wanted).with_format("arrow").iter(64)
-        )
-
-    reader = Reader("Hub data set", lambda: columns.records(name, embedded()), len(data), columns.class_names)  # type: ignore[arg-type]
-    return reader, data._fingerprint
+    split = min(chosen, key=lambda split: split not in ("train", "test", "validation"))
+    reader = datasets_reader("Hub data set", {name: splits[split]}, flags)
+    return reader, splits[split]._fingerprint
