@@ -45,6 +45,7 @@ MOST_COPIES = 0.02  # the share of a model's samples that may be copies of train
 
 INDEX = "model_index.json"
 ADAPTER = "pytorch_lora_weights.safetensors"
+CARD = "README.md"
 SAMPLES = "samples.png"
 LOSS_PLOT = "loss.png"
 RESULTS = "evaluation.json"
@@ -538,6 +539,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
 )
+SEAL = "<!-- Generated card {}. Once edited, it is never overwritten. -->"
 FINGERPRINT_VALUES = 1024  # from the start of each weight
 
 
@@ -647,6 +649,22 @@ def shareable(training: Json | None) -> Json | None:
     return {key: value for key, value in training.items() if key != "prompt"}
 
 
+def sealed(text: str) -> str:
+    """A generated card ends in its own checksum, which tells it from one that someone has edited."""
+    checksum = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return f"{text}\n\n{SEAL.format(checksum)}\n"
+
+
+def was_edited(path: Path) -> bool:
+    if not path.exists():
+        return False
+    text = path.read_text("utf-8", errors="replace")
+    # A repo created on the Hub's website starts with a licence and nothing else.
+    if re.fullmatch(r"\s*(---\s*license: \S+\s*---)?\s*", text):
+        return False
+    return text != sealed(text.rpartition("\n\n")[0])
+
+
 def tidy_configs(folder: Path, variant: str | None) -> None:
     """The libraries record local paths in configs, and a dtype that would then apply to every variant."""
     for path in [folder / INDEX, *folder.glob("*/*config.json")]:
@@ -668,6 +686,8 @@ def move_pipeline(source: Path, folder: Path, variant: str | None, replaces_anot
             stale.append(name)
     if replaces_another:
         stale += [SAMPLES, LOSS_PLOT, RESULTS, ADAPTER]
+    if replaces_another and not was_edited(folder / CARD):
+        stale.append(CARD)
     for name in sorted(written, key=lambda name: name == INDEX):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copymode(source / INDEX, source / name)  # safetensors writes for the owner only
@@ -798,9 +818,11 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Json]:
             metadata = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
     except (SafetensorError, json.JSONDecodeError) as error:
         raise PipelineError(f"{path} is damaged, or no safetensors file: {error}") from error
-    if path.name == ADAPTER and (path.parent / INDEX).is_file():  # the pipeline beside it has this adapter merged in
+    # The trainer writes an adapter beside a pipeline that has it merged in, and whose record so applies to both.
+    beside = folder_fingerprint(path.parent) if path.name == ADAPTER else []
+    if beside and not same_weights(beside, metadata.get("base_weights", [])):
         metadata["copies"] = folder_copies(path.parent) or metadata.get("copies")
-        metadata["merged_weights"] = folder_fingerprint(path.parent)
+        metadata["merged_weights"] = beside
     return state, metadata
 
 

@@ -147,13 +147,15 @@ def test_files_that_are_no_adapter_are_named(first, tmp_path):
             tiny_pipeline().load_lora_weights(source)
 
 
-@pytest.mark.parametrize("alone", [False, True])
-def test_an_adapter_that_copies_takes_its_figure_wherever_it_is_fused(alone, tmp_path, hub):
+@pytest.mark.parametrize("place", ["its run", "alone", "its base's folder"])
+def test_an_adapter_that_copies_takes_its_figure_wherever_it_is_fused(place, tmp_path, hub):
     source = write_adapter(tmp_path / "adapter", 1, copies={"share": 0.75, "samples": 64})
-    if alone:
-        source = (source / ADAPTER).rename(tmp_path / "adapter.safetensors")
     pipe = tiny_pipeline()
     pipe.register_to_config(training={"copies": {"share": 0.0, "samples": 64}, "run": "a"})
+    if place == "its base's folder":
+        pipe.save_pretrained(tmp_path)
+    if place != "its run":
+        source = (source / ADAPTER).rename(tmp_path / ADAPTER)
     pipe.load_lora_weights(source)
     pipe.unload_lora_weights()
     assert pipe.known_copies()["share"] == 0

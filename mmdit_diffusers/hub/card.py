@@ -1,6 +1,5 @@
 """The model card, written from what a saved folder holds."""
 
-import hashlib
 import math
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ from safetensors import safe_open
 
 from ..pipeline_mmdit import (
     ADAPTER,
+    CARD,
     INDEX,
     LOSS_PLOT,
     RESULTS,
@@ -19,15 +19,16 @@ from ..pipeline_mmdit import (
     current_results,
     folder_copies,
     read_record,
+    sealed,
+    was_edited,
     weight_files,
 )
 from ..pipeline_mmdit import weights_digest as weights_digest
 from ..storage import atomically
-from .files import CARD, is_pipeline, shared_pictures, store_license, training_record
+from .files import is_pipeline, shared_pictures, store_license, training_record
 
 COMPANIONS = (CARD, SAMPLES, LOSS_PLOT, RESULTS)  # they describe a pipeline, which loads without them
 TEMPLATE = Path(__file__).with_name("card_template.md")
-SEAL = "<!-- Generated card {}. Once edited, it is never overwritten. -->"
 MOST_CLASSES = 200
 
 
@@ -40,21 +41,6 @@ def plain(value: object) -> str:
 def literal(value: object) -> str:
     """A Python literal that cannot close the code block around it."""
     return repr(value).replace("`", "\\x60")
-
-
-def sealed(text: str) -> str:
-    checksum = hashlib.sha256(text.encode()).hexdigest()[:16]
-    return f"{text}\n\n{SEAL.format(checksum)}\n"
-
-
-def was_edited(path: Path) -> bool:
-    if not path.exists():
-        return False
-    text = path.read_text("utf-8", errors="replace")
-    # A repo created on the Hub's website starts with a licence and nothing else.
-    if re.fullmatch(r"\s*(---\s*license: \S+\s*---)?\s*", text):
-        return False
-    return text != sealed(text.rpartition("\n\n")[0])
 
 
 def count_parameters(model_folder: Path) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..pipeline_mmdit import (
     ADAPTER,
+    CARD,
     INDEX,
     LOSS_PLOT,
     RESULTS,
@@ -21,7 +22,6 @@ from ..pipeline_mmdit import (
 )
 from ..storage import atomically
 
-CARD = "README.md"
 AUTOENCODER_CONFIG = "config.json"
 AUTOENCODER_WEIGHTS = "diffusion_pytorch_model.safetensors"
 # What loading a pipeline from the Hub fetches, which is no code.

@@ -13,9 +13,9 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import get_session, hf_raise_for_status, validate_repo_id
 
 from ..errors import UserError
-from ..pipeline_mmdit import INDEX, Copies, folder_copies, reason_to_stay_private, variant_of
+from ..pipeline_mmdit import ADAPTER, CARD, INDEX, Copies, folder_copies, reason_to_stay_private, variant_of, was_edited
 from . import card
-from .files import CARD, generated_among, shared_files
+from .files import generated_among, shared_files
 
 T = TypeVar("T")
 
@@ -140,9 +140,9 @@ class Repo:
 
     def card_for(self, folder: Path, head: Head) -> dict[str, Path | bytes]:
         """A card edited in the folder wins, then one edited on the Hub."""
-        if card.was_edited(folder / CARD):
+        if was_edited(folder / CARD):
             return {CARD: folder / CARD}
-        if CARD in head.files and self.read(CARD, head, card.was_edited):
+        if CARD in head.files and self.read(CARD, head, was_edited):
             return {}
         return {CARD: card.render(folder, self.id).encode()}
 
@@ -171,7 +171,7 @@ class Repo:
             stale = generated_among(head.files) - files.keys()
             if adds_variant:
                 stale = {name for name in stale if variant_of(name.rpartition("/")[2]) is None}
-                stale.discard(card.ADAPTER)
+                stale.discard(ADAPTER)
             additions = [CommitOperationAdd(*file) for file in (files | self.card_for(folder, head)).items()]
             for addition in additions:
                 # Given several, the client starts threads that keep the process alive while an upload hangs.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..config.hub import UNKNOWN_LICENSE, HubConfig
 from ..errors import UserError
-from ..pipeline_mmdit import folder_copies
+from ..pipeline_mmdit import PipelineError, folder_copies
 from ..storage import PARTIAL
 from . import card
 from .files import model_files, training_record
@@ -132,7 +132,7 @@ class Uploads:
         try:
             copy_model(checkpoint, scratch)
             self.push(scratch, f"Upload {checkpoint.name}")
-        except (UserError, OSError) as error:
+        except (UserError, PipelineError, OSError) as error:
             self.say(f"Could not push {checkpoint.name}; training goes on. {error}")
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -113,6 +113,15 @@ def test_nothing_of_a_replaced_pipeline_is_left(t5, tmp_path):
     assert (folder / "README.md").read_text() == (tmp_path / "new" / "README.md").read_text()
 
 
+@pytest.mark.parametrize("edited", [False, True])
+def test_the_shipped_class_removes_a_replaced_pipelines_card_unless_it_was_edited(edited, tmp_path):
+    card = save(tmp_path / "old", shift=1) / "README.md"
+    if edited:
+        card.write_text("# Mine")
+    DiffusionPipeline.from_pretrained(str(save(tmp_path / "new")), trust_remote_code=True).save_pretrained(card.parent)
+    assert card.exists() == edited
+
+
 def test_old_shards_do_not_shadow_the_same_weights_in_one_file(tmp_path):
     pipe = tiny_pipeline(None, tiny_vae(), in_channels=4)
     pipe.save_pretrained(tmp_path, max_shard_size="20KB")
