@@ -246,13 +246,50 @@ def is_deep(picture: Image.Image) -> bool:
     return picture.mode[0] in "IF"
 
 
-def scaled_to_white(values: np.ndarray, whites: Sequence[int]) -> np.ndarray:
-    """In [0, 1]. A deep file does not say what white is, so it is the first of `whites` that the values roughly fit."""
-    peak = values.max()
-    if not np.isfinite(peak):
+def check_numbers(values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
         raise PipelineError("The picture has pixels that are not numbers.")
-    white = next((white for white in whites if peak <= 1.5 * white), peak)
-    return (values.astype(np.float32) / np.float32(white)).clip(0, 1)
+
+
+def value_range(values: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest value, leaving out a few hot or dead pixels that lie far from the rest."""
+    ordered = np.sort(values, axis=None).astype(np.float64)
+    suspects = min(6 + ordered.size // 2000, ordered.size // 16)
+    inner_low = ordered[suspects]
+    inner_high = ordered[-1 - suspects]
+    margin = (inner_high - inner_low) / 4
+    ordinary = ordered[(ordered >= inner_low - margin) & (ordered <= inner_high + margin)]
+    if ordinary[0] == ordinary[-1]:
+        ordinary = ordered
+    return float(ordinary[0]), float(ordinary[-1])
+
+
+def black_and_white(values: np.ndarray) -> tuple[float, float]:
+    """What they are in a deep picture, which does not say. These are the trainer's rules, for a set of one."""
+    low, high = value_range(values)
+    if values.dtype.kind != "f":
+        if low < 0 or high > 65535:
+            return min(low, 0), high
+        bits = int(high).bit_length()
+        if bits <= 1:
+            return 0, 1
+        return 0, 65535 if bits >= 15 else 2 ** max(bits, 8) - 1
+    for white, least_peak, greatest_peak in ((1, 1 / 8, 1.1), (255, 32, 280), (65535, 2**14, 72_000)):
+        if low >= -0.1 * white and least_peak <= high <= greatest_peak:
+            return 0, white
+    if -1.1 <= low <= -1 / 8 and high <= 1.1:
+        return -1, 1
+    if 0 <= low <= high / 2 or low == high > 0:
+        return 0, high
+    return low, high
+
+
+def deep_values(stored: np.ndarray) -> np.ndarray:
+    """In [0, 1]."""
+    check_numbers(stored)
+    black, white = black_and_white(stored)
+    span = (white - black) or 1
+    return ((stored.astype(np.float32) - black) / span).clip(0, 1)
 
 
 def picture_values(picture: Image.Image, channels: int) -> np.ndarray:
@@ -260,8 +297,7 @@ def picture_values(picture: Image.Image, channels: int) -> np.ndarray:
     picture = ImageOps.exif_transpose(picture)
     if is_deep(picture):
         stored = np.asarray(picture)
-        whites = (1, 255, 65535) if picture.mode == "F" else (65535, 2**31 - 1)
-        values = scaled_to_white(stored, whites)
+        values = deep_values(stored)
         if "transparency" in picture.info:
             values[stored == picture.info["transparency"]] = 1
         return values
@@ -313,10 +349,12 @@ def read_images(given: PipelineImageInput, channels: int, size: Sequence[int] | 
 
 def marked_by_brightness(values: np.ndarray) -> np.ndarray:
     """(H, W) in [0, 1]. In a mask of zeros and one other value, that value is white, whatever it is."""
-    peak = values.max()
+    check_numbers(values)
+    peak = float(values.max())
     if values.min() == 0 and np.isin(values, (0, peak)).all():
         return (values > 0).astype(np.float32)
-    return scaled_to_white(values, (1, 255, 65535))
+    white = next((white for white in (1, 255, 65535) if peak <= 1.5 * white), peak)
+    return (values.astype(np.float32) / white).clip(0, 1)
 
 
 def marked_by_alpha(grey: np.ndarray, alpha: np.ndarray) -> np.ndarray:

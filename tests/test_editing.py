@@ -86,15 +86,26 @@ def test_a_mask_that_selects_nothing_is_an_error(mask, folder, tmp_path):
         mmdit("sample", folder / "pipeline", **files)
 
 
+@pytest.mark.parametrize("hot_pixel", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "white"),
-    [(np.float32, 1), (np.float32, 255), (np.float32, 65535), (np.uint16, 65535), (np.int32, 65535), (np.int32, 2e9)],
+    ("dtype", "black", "white"),
+    [
+        *((np.float32, 0, white) for white in (0.01, 1, 1.6, 255, 3000, 65535)),
+        (np.float32, -1, 1),
+        (np.float32, 280, 320),
+        *((np.uint16, 0, white) for white in (200, 4095, 20_000, 65535)),
+        (np.int32, 0, 2e9),
+        (np.int32, -1000, 3000),
+    ],
 )
-def test_deep_pictures_are_read_as_training_reads_them(dtype, white, tmp_path):
-    picture = Image.fromarray((PHOTO[..., 0] / 255 * white).astype(dtype))
+def test_deep_pictures_are_read_as_training_reads_them(dtype, black, white, hot_pixel, tmp_path):
+    values = (black + PHOTO[..., 0] / 255 * (white - black)).astype(dtype)
+    if hot_pixel:
+        values[0, 0] = 65535
+    picture = Image.fromarray(values)
     picture.save(tmp_path / "deep.tiff")
     as_trained = read_images(Framing((8, 8)).picture(tmp_path / "deep.tiff"), 3)
-    assert as_trained.std() > 0.2
+    assert as_trained.std() > 0.05
     torch.testing.assert_close(read_images(picture, 3), as_trained, atol=1 / 255, rtol=0)
 
 

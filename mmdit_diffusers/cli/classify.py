@@ -24,7 +24,7 @@ def class_names_of(images: Tensor, pipe: MMDiTPipeline, flags: ClassifyFlags) ->
 
 def classify_files(pipe: MMDiTPipeline, flags: ClassifyFlags) -> None:
     channels, height, width = pipe.image_shape
-    framing = Framing((height, width), flags.center_crop, flags.background)
+    framing = Framing.from_config((height, width), flags)
     images = read_images([framing.picture(path) for path in flags.images], channels)
     for path, name in zip(flags.images, class_names_of(images, pipe, flags), strict=True):
         print(f"{path}\t{name}")
