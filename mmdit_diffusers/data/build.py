@@ -134,7 +134,7 @@ def decode_chunk(framing: Framing, records: list[Record]) -> Decoded:
             frames.append(frames[-1])
         elif record.image is not None:
             try:
-                frames.append(framing.decode(image_of(record)).tobytes())
+                frames.append(framing.decode_bytes(image_of(record)))
                 latest = record.source
             except UnknownLevels:
                 raise

@@ -5,11 +5,12 @@ import io
 import itertools
 import sys
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, TiffImagePlugin
@@ -17,6 +18,7 @@ from PIL import Image, ImageFile, ImageOps, TiffImagePlugin
 from ..errors import UserError, require
 from .bands import band_problem, bands_last, check_bands
 from .levels import FULL_DEPTH, SetLevels, find_levels, to_eight_bits
+from .records import ZippedFile
 
 MAX_PIXELS = 250_000_000
 HEIF_SUFFIXES = {".heic", ".heif"}
@@ -26,9 +28,10 @@ IMAGE_SUFFIXES = HEIF_SUFFIXES | {
 }
 # Pillow goes by content, and would hand PostScript that is called .png to Ghostscript.
 FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "TGA"]
+ORIENTATION_KEYS = {"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"}  # where `Image.getexif` looks
 NUMPY_MAGIC = b"\x93NUMPY"
 
-File: TypeAlias = str | Path | bytes  # a path, or the file's content
+File: TypeAlias = str | Path | ZippedFile | bytes  # a path, or the file's content
 Source: TypeAlias = File | np.ndarray | Image.Image
 
 
@@ -50,14 +53,23 @@ def formats() -> list[str]:
     return [name for name in FORMATS if name in Image.OPEN]
 
 
-def readable(file: File) -> str | Path | io.BytesIO:
-    return io.BytesIO(file) if isinstance(file, bytes) else file
+@functools.lru_cache(4)
+def open_archive(path: str) -> zipfile.ZipFile:
+    """Only workers call this, and they end with the cache that they build."""
+    return zipfile.ZipFile(path, metadata_encoding="utf-8")
+
+
+def readable(file: File) -> str | Path | IO[bytes]:
+    if isinstance(file, bytes):
+        return io.BytesIO(file)
+    if isinstance(file, ZippedFile):
+        return open_archive(file.archive).open(file.name)
+    return file
 
 
 def first_bytes(file: File) -> bytes:
-    if isinstance(file, bytes):
-        return file[:8]
-    with Path(file).open("rb") as stream:
+    opened = readable(file)
+    with Path(opened).open("rb") if isinstance(opened, str | Path) else opened as stream:
         return stream.read(8)
 
 
@@ -73,7 +85,7 @@ def open_image(file: File) -> ImageFile.ImageFile:
     except Image.DecompressionBombError as error:
         raise UserError(f"is over the limit on its size: {error}") from error
     except Image.UnidentifiedImageError as error:
-        if not isinstance(file, bytes) and Path(file).suffix.lower() in HEIF_SUFFIXES:
+        if isinstance(file, str | Path) and Path(file).suffix.lower() in HEIF_SUFFIXES:
             require("pillow_heif", "data")
         raise UnknownFormat("is not an image in a supported format") from error
     try:
@@ -221,8 +233,9 @@ def load_upright(source: Source, image: Image.Image, levels: SetLevels | None) -
     is_tiff = image.format == "TIFF"
     image = reduce_depth(source, image, levels)
     image.load()
-    if not is_tiff:  # Pillow turns those as it loads them
+    if is_tiff:  # which Pillow turns upright as it loads it
+        if image.mode == "RGBA":  # tifffile and GDAL call any fourth band alpha
+            check_bands(np.asarray(image))
+    elif not ORIENTATION_KEYS.isdisjoint(image.info):
         ImageOps.exif_transpose(image, in_place=True)
-    elif image.mode == "RGBA":  # tifffile and GDAL call any fourth band alpha
-        check_bands(np.asarray(image))
     return image

@@ -13,8 +13,9 @@ from PIL import ExifTags, Image, ImageCms, ImageColor, ImageOps
 
 from ..config.data import DataConfig
 from ..errors import UserError
-from .decoding import Source, allow_large_images, load_upright, open_image, open_source, to_picture
+from .decoding import Source, allow_large_images, load_upright, open_archive, open_image, open_source, to_picture
 from .levels import SetLevels, find_levels, to_eight_bits
+from .records import ZippedFile
 
 __all__ = ["Framing", "allow_large_images", "check_background", "default_size", "open_image", "upright_size"]
 
@@ -93,6 +94,11 @@ class Framing:
 
     def decode(self, source: Source) -> np.ndarray:
         """(height, width, 3) of 8 bits."""
+        return np.frombuffer(self.decode_bytes(source), np.uint8).reshape(*self.size, 3)
+
+    def decode_bytes(self, source: Source) -> bytes:
+        if isinstance(source, ZippedFile):  # unpacking it in one go is faster than in Pillow's blocks
+            source = open_archive(source.archive).read(source.name)
         with open_source(source) as image:
             if isinstance(image, np.ndarray):
                 return self.frame_array(image)
@@ -102,16 +108,16 @@ class Framing:
                 image.draft(None, (side, side))
             return self.frame(load_upright(source, image, self.levels))
 
-    def frame_array(self, pixels: np.ndarray) -> np.ndarray:
+    def frame_array(self, pixels: np.ndarray) -> bytes:
         if pixels.dtype != np.uint8:
             pixels = to_eight_bits(pixels, find_levels(pixels, self.levels))
         if pixels.shape == (*self.size, 3):
-            return pixels
+            return pixels.tobytes()
         if pixels.shape == (*self.size, 1):
-            return pixels.repeat(3, axis=2)
+            return pixels.repeat(3, axis=2).tobytes()
         return self.frame(to_picture(pixels))
 
-    def frame(self, image: Image.Image) -> np.ndarray:
+    def frame(self, image: Image.Image) -> bytes:
         height, width = self.size
         profile = image.info.get("icc_profile")
         if image.has_transparency_data:
@@ -126,7 +132,7 @@ class Framing:
             image = self.on_background(image)
         if image.mode != "RGB":
             image = image.convert("RGB")
-        return np.asarray(image)
+        return image.tobytes()
 
     def resize(self, image: Image.Image) -> Image.Image:
         """Pillow weights by alpha, so hidden colours do not bleed."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import posixpath
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +10,14 @@ from typing import IO
 
 from ..errors import UserError
 from .damage import DAMAGE, reading
-from .records import Record, ZipMember, natural_order, normal
+from .records import Record, ZipMember, ZippedFile, natural_order, normal
 
 SYSTEM_LITTER = {
     *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"),
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"),
 }
 MAX_ZIPPED_IMAGE_BYTES = 1 << 30
+LARGE_MEMBER_BYTES = 1 << 19
 
 
 @dataclass
@@ -51,11 +51,13 @@ class Listing:
 
 
 def suffix_of(name: str) -> str:
-    return posixpath.splitext(name)[1].lower()
+    return name[len(without_suffix(name)) :].lower()
 
 
 def without_suffix(name: str) -> str:
-    return posixpath.splitext(name)[0]
+    """Faster than `splitext`, which counts for a million names."""
+    stem, dot, suffix = name.rpartition(".")
+    return stem if dot and "/" not in suffix else name
 
 
 def is_system_litter(name: str) -> bool:
@@ -140,12 +142,17 @@ def with_zips_opened(listing: Listing, zips: Sequence[str]) -> Listing:
 
 
 def unzip(record: Record) -> Record:
-    """The record with its image's bytes, if those are still in an archive."""
+    """A record that can be sent to a worker.
+
+    Small files are unpacked here, which spares every worker the index of an archive that holds millions of them.
+    """
     member = record.image
     if not isinstance(member, ZipMember):
         return record
     if member.info.file_size > MAX_ZIPPED_IMAGE_BYTES:
         return Record(record.source, problem=f"unpacks to over the limit of {MAX_ZIPPED_IMAGE_BYTES:,} bytes")
+    if member.info.file_size > LARGE_MEMBER_BYTES:
+        return record._replace(image=ZippedFile(str(member.archive.filename), member.info.filename))
     try:
         return record._replace(image=member.archive.read(member.info))
     except DAMAGE as error:

@@ -16,8 +16,15 @@ class ZipMember(NamedTuple):
     info: zipfile.ZipInfo
 
 
+class ZippedFile(NamedTuple):
+    """A member that another process can open for itself."""
+
+    archive: str
+    name: str
+
+
 # A path, an encoded file, or pixels. An array is (height, width, bands), at the depth that it was stored with.
-ImageSource: TypeAlias = str | ZipMember | bytes | np.ndarray | Image.Image
+ImageSource: TypeAlias = str | ZipMember | ZippedFile | bytes | np.ndarray | Image.Image
 
 
 class Record(NamedTuple):

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ..cores import allowed_cores
 from ..errors import UserError
-from .decoding import allow_large_images
+from .decoding import allow_large_images, formats
 from .records import Record
 
 MAX_WORKERS = 32
@@ -38,6 +38,7 @@ class Workers:
 
     def __init__(self, in_memory: bool) -> None:
         self.count = min(allowed_cores(), MAX_WORKERS)
+        formats()  # loads Pillow's plug-ins once, and not in every worker
         self.pool: Executor
         if in_memory:
             self.pool = ThreadPoolExecutor(self.count)

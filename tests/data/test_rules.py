@@ -26,6 +26,7 @@ from layouts import (
     npy,
     npz,
     parquet,
+    png,
     read,
     table,
     tar,
@@ -226,6 +227,15 @@ def test_a_zip_is_its_folder(layout, tmp_path):
     files = (CAPTIONED | LABELLED)[layout]()
     write(tmp_path, {"set.zip": zipped(under("été", files) | {"__MACOSX/a.png": OTHER})})
     assert load(tmp_path / "set.zip", DataConfig()).digest == read(tmp_path / "folder", files).digest
+
+
+def test_large_files_in_a_zip(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 500, 400, 3), np.uint8)
+    files = {"a.png": png(pixels[0]), "b.png": png(pixels[1].reshape(500, -1).astype(np.uint16) * 16)}
+    assert (
+        read(tmp_path / "zip", {"a.zip": zipped(files)}).images.tobytes()
+        == read(tmp_path / "f", files).images.tobytes()
+    )
 
 
 def test_a_damaged_zip_is_named(tmp_path):
