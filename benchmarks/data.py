@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import json
+import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +14,7 @@ from harness import report, run
 from PIL import Image
 
 BATCH = 64
+BATCHES = 1000
 
 
 def write_images(folder: Path, count: int, size: tuple[int, int], suffix: str) -> Path:
@@ -25,29 +28,45 @@ def write_images(folder: Path, count: int, size: tuple[int, int], suffix: str) -
     return folder
 
 
-def measure_ours(folder: Path, side: int) -> dict[str, float]:
+def cpu_seconds() -> float:
+    """Of this process and of its finished workers. Other work on the machine hardly changes it."""
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
+
+
+def measure_caching(path: Path, side: int) -> dict[str, float]:
+    """Also runs on earlier versions of the package, for a comparison side by side."""
+    from mmdit_diffusers.config.data import DataConfig
+    from mmdit_diffusers.data.load import load
+
+    with tempfile.TemporaryDirectory() as cache:
+        flags = DataConfig(resolution=[side], cache_dir=Path(cache))
+        start_cpu = cpu_seconds()
+        start = time.perf_counter()
+        load(path, flags)
+        built = time.perf_counter()
+        cpu = cpu_seconds() - start_cpu
+        load(path, flags)
+        return {"first": built - start, "cpu": cpu, "reopen": time.perf_counter() - built}
+
+
+def measure_batches(folder: Path, side: int) -> dict[str, float]:
     import torch
-    from mmdit_diffusers.data.batches import Batches, Samples
 
     from mmdit_diffusers.config.data import DataConfig
     from mmdit_diffusers.data.encoded import as_tensor
+    from mmdit_diffusers.data.fields import Labels, Pixels
     from mmdit_diffusers.data.load import load
+    from mmdit_diffusers.data.source import BatchSource, Samples
 
-    flags, times = (
-        DataConfig(resolution=[side], cache_dir=folder.with_name(f"{folder.name}-cache")),
-        [time.perf_counter()],
-    )
-    for _ in ("build", "reopen"):
-        data = load(folder, flags)
-        times.append(time.perf_counter())
-    samples = Samples(as_tensor(data.images), torch.arange(len(data)), torch.from_numpy(data.conditions))
-    for _ in itertools.islice(Batches(samples, torch.device("cpu"), BATCH, range(BATCH)).starting_at(0), 1000):
+    data = load(folder, DataConfig(resolution=[side], cache_dir=folder.with_name("cache")))
+    labels = Labels(torch.from_numpy(data.conditions), null_id=len(data.class_names))
+    samples = Samples({"data": Pixels(as_tensor(data.images)), "labels": labels}, torch.arange(len(data)))
+    source = BatchSource(samples, torch.device("cpu"), BATCH, range(BATCH))
+    start = time.perf_counter()
+    for _ in itertools.islice(source.batches(0), BATCHES):
         pass
-    return {
-        "first": times[1] - times[0],
-        "reopen": times[2] - times[1],
-        "rate": 1000 * BATCH / (time.perf_counter() - times[2]),
-    }
+    return {"rate": BATCHES * BATCH / (time.perf_counter() - start)}
 
 
 def measure_peer(folder: Path, side: int) -> dict[str, float]:
@@ -63,39 +82,53 @@ def measure_peer(folder: Path, side: int) -> dict[str, float]:
     return {"first": seconds, "rate": len(data) / seconds}
 
 
+MEASUREMENTS = {"peer": measure_peer, "caching": measure_caching, "batches": measure_batches}
+
+
+def measure_apart(what: str, path: Path, side: int) -> dict[str, float]:
+    """In a process of its own, so that its memory is its own."""
+    usage = run(__file__, "--measure", what, path, side, log=path.with_name("log"))
+    return json.loads(usage.output[usage.output.rindex("{") :]) | {"memory": max(usage.memory)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--count", type=int, default=50_000)
+    parser.add_argument("--photos", type=int, default=100)
     parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.measure:  # in a process of its own, so that memory is its own
-        who, folder, side = args.measure
-        return print(json.dumps((measure_ours if who == "ours" else measure_peer)(Path(folder), int(side))))
+    if args.measure:
+        what, path, side = args.measure
+        print(json.dumps(MEASUREMENTS[what](Path(path), int(side))))
+        return
 
     sets = [
         (args.count // 10, (32, 32), ".png", 32),
         (args.count, (32, 32), ".png", 32),
-        (100, (4000, 3000), ".jpg", 256),
+        (args.photos, (4000, 3000), ".jpg", 256),
     ]
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for count, size, suffix, side in sets:
-            folder = write_images(Path(scratch, str(count)), count, size, suffix)
-            usages = [
-                run(__file__, "--measure", who, folder, side, log=Path(scratch, "log")) for who in ("peer", "ours")
-            ]
-            peer, ours = (json.loads(usage.output[usage.output.rindex("{") :]) for usage in usages)
+            folder = write_images(Path(scratch, f"{count}-{suffix[1:]}"), count, size, suffix)
+            archive = Path(shutil.make_archive(str(folder), "zip", folder))
+            peer = measure_apart("peer", folder, side)
+            ours = measure_apart("caching", folder, side)
+            zipped = measure_apart("caching", archive, side)
+            batches = measure_apart("batches", folder, side)
             rows.append(
                 {
                     "images": f"{count:,} {suffix[1:]}, {size[0]} x {size[1]}",
                     "ImageFolder pass, s": peer["first"],
                     "caching, s": ours["first"],
                     "ratio": peer["first"] / ours["first"],
+                    "caching, CPU s": ours["cpu"],
+                    "zip, CPU ratio": zipped["cpu"] / ours["cpu"],
                     "reopening, s": ours["reopen"],
-                    "batches, images/s": ours["rate"],
-                    "batch ratio": ours["rate"] / peer["rate"],
-                    "peak MB": max(usages[1].memory),
+                    "batches, images/s": batches["rate"],
+                    "batch ratio": batches["rate"] / peer["rate"],
+                    "peak MB": ours["memory"],
                 }
             )
     report(rows, args.output_dir, "data")
