@@ -54,8 +54,10 @@ class RidgeClassifier:
         return F.pad((features - self.mean) / self.spread, (0, 1), value=1).float()
 
     def predict(self, features: Tensor) -> np.ndarray:
-        batches = self.standardised(features).split(self.batch_size)
-        places = torch.cat([(batch @ self.weights.T).argmax(dim=1) for batch in batches])
+        inputs = self.standardised(features)
+        places = torch.empty(len(inputs), dtype=torch.long)
+        for rows in torch.arange(len(inputs)).split(self.batch_size):
+            places[rows] = (inputs[rows] @ self.weights.T).argmax(dim=1)
         return self.classes[places.numpy()]
 
     def leave_one_out_accuracy(self) -> float:

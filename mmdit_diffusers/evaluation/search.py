@@ -82,15 +82,15 @@ class Projection:
 
 def best_matches(queries: Tensor, keys: Tensor, count: int) -> Tensor:
     """(B, count) places in `keys` (N, length), for queries (views, B, length). Any view may match."""
-    scores = []
-    places = []
+    scores = queries.new_empty(queries.shape[1], 0)
+    places = scores.long()
     for start in range(0, len(keys), SEARCH_ROWS):
         chunk = keys[start : start + SEARCH_ROWS].float()
-        best = (queries @ chunk.T).amax(dim=0).topk(min(count, len(chunk)), dim=1)
-        scores.append(best.values)
-        places.append(best.indices + start)
-    order = torch.cat(scores, dim=1).topk(min(count, len(keys)), dim=1).indices
-    return torch.cat(places, dim=1).gather(1, order)
+        in_chunk = (queries @ chunk.T).amax(dim=0).topk(min(count, len(chunk)), dim=1)
+        # Merged at once: a list of small results would pin each chunk's freed scores in the allocator's heap.
+        scores, order = torch.cat([scores, in_chunk.values], dim=1).topk(min(count, start + len(chunk)), dim=1)
+        places = torch.cat([places, in_chunk.indices + start], dim=1).gather(1, order)
+    return places
 
 
 class PictureIndex:
