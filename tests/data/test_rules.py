@@ -290,6 +290,17 @@ def test_unlabelled_test_images_are_no_held_out_split_for_a_named_column(tmp_pat
     assert held_out_count(tmp_path) == 1 and held_out_count(tmp_path, label_column="label") == 0
 
 
+def test_lists_of_names_split_class_folders(tmp_path):
+    lists = {"meta/train.txt": "\n".join(name.removesuffix(".png") for name in BY_CLASS), "meta/test.txt": "9/z\n"}
+    assert_is(read(tmp_path, BY_CLASS | {"9/z.png": OTHER} | lists), NAMES)
+    assert values(load_split(tmp_path, DataConfig(), held_out=True)) == ["9"]
+
+
+def test_several_unnamed_columns_are_no_caption(tmp_path):
+    with pytest.raises(UserError, match="choose among column 2, column 3"):
+        read(tmp_path, FLAT | {"boxes.txt": rows(None, FLAT, NAMES, range(12), delimiter="\t")})
+
+
 TWO_TABLES = FLAT | {name: rows(["file", "label"], FLAT, [name, "x"] * 6) for name in ("a.csv", "b.csv")}
 
 

@@ -38,6 +38,10 @@ def loose_reader(layout: str, records: list[Record], label_column: str | None = 
 
 
 def folder_classes(folder: Inventory, images: Sequence[str]) -> dict[str, str]:
+    if folder.held_out and folder.places[images[0]].path == images[0]:  # they lie among the training images
+        among_all = class_folders({name: name for name, place in folder.places.items() if place.path == name})
+        if len(set(among_all.values())) > 1:
+            return among_all
     classes = class_folders({name: folder.places[name].path for name in images})
     names = set(classes.values())
     if not names or folder.folders_are_classes:

@@ -91,6 +91,12 @@ def split_roughly(line: str, separator: str) -> list[str]:
     return [cell.strip("\"' \t\r\n") for cell in line.split(separator)]
 
 
+def split_unquoted(line: str, separator: str) -> list[str]:
+    if separator == " ":  # a caption has spaces of its own
+        return line.strip().split(maxsplit=1)
+    return line.rstrip().split(separator)
+
+
 def as_sheet(name: str, lines: Iterable[list[str]], has_header: bool) -> Sheet:
     """Raises csv.Error while `lines` is at the line at fault."""
     lines = iter(lines)
@@ -149,7 +155,7 @@ def read_delimited(listing: Listing, name: str, wanted: Sequence[str], names_ima
     lines = io.StringIO(as_text(listing.read(name), where), newline="").readlines()[start.line :]
     is_plain_list = not start.is_header and suffix_of(name) == ".txt" and separator != ","
     if separator == " " or is_plain_list:  # "name label" or "name<tab>caption", without quoting
-        cells = (line.rstrip().split(separator.strip(" ") or None, maxsplit=1) for line in lines)
+        cells = (split_unquoted(line, separator) for line in lines)
         try:
             return [as_sheet(name, cells, start.is_header)]
         except csv.Error as error:
