@@ -6,7 +6,6 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from torch import Tensor, nn
 
-from . import modeling_mmdit, pipeline_mmdit
+from . import graphs, modeling_mmdit, pipeline_mmdit
 from .errors import UserError, require
 from .hardware import efficient_batch
 from .hub import card
@@ -23,9 +22,7 @@ from .hub.files import DOWNLOAD_PATTERNS, shared_pictures
 from .hub.push import Repo
 from .pipeline_mmdit import INDEX, Json, logger, pipeline_files, read_record
 from .pretrained import load_whole
-from .replay import is_plain, replaying
-
-ModelCall = Callable[..., Tensor]
+from .replay import ModelCall, Replayer, is_plain
 
 DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 # Stock classes of the right kind only. transformers' Auto classes would offer to run the repo's code.
@@ -91,17 +88,17 @@ def load_stored_text_encoder(folder: Path, class_name: str, options: Json) -> nn
 class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
     __doc__ = pipeline_mmdit.MMDiTPipeline.__doc__
     source_folder: Path | None = None  # as it was named, or the snapshot of a Hub id
-    cuda_graphs = True
+    cuda_graphs: bool | None = None  # by default they are used if they pass a trial; with True they must
 
     def _model_call(self) -> ModelCall:
         call = super()._model_call()
         if not is_plain(self.transformer):
             return call
-        if self.transformer.device.type != "cuda":
+        if not graphs.has_graphs(self.transformer.device):
             return in_slices(call, self.transformer)
-        if self.cuda_graphs:
-            return one_at_a_time(replaying(call, self.transformer))
-        return call
+        if self.cuda_graphs is False:
+            return call
+        return one_at_a_time(Replayer(call, self.transformer, required=bool(self.cuda_graphs)))
 
     @classmethod
     def download(cls, pretrained_model_name: str, **kwargs: Any) -> str:

@@ -7,7 +7,7 @@ from helpers import tiny_model
 from peft import LoraConfig
 
 from mmdit_diffusers.modeling_mmdit import MMDiTAttnProcessor
-from mmdit_diffusers.replay import MOST_RECORDINGS, RECORDINGS, is_plain, replaying
+from mmdit_diffusers.replay import MOST_RECORDINGS, RECORDINGS, Replayer, is_plain
 
 
 class OwnProcessor(MMDiTAttnProcessor):
@@ -34,9 +34,9 @@ def test_a_model_that_runs_other_python_is_not_replayed(change):
 
 def test_few_recordings_are_kept_and_none_outlives_its_model():
     model = tiny_model()
-    call = replaying(lambda hidden_states: hidden_states + 1, model)
+    call = Replayer(lambda hidden_states: hidden_states + 1, model)
     assert all(call(hidden_states=torch.zeros(batch, 3, 8, 8)).eq(1).all() for batch in range(1, 9))
-    assert len(RECORDINGS[model]) == MOST_RECORDINGS
+    assert len(RECORDINGS[model].by_shape) == MOST_RECORDINGS
     count = len(RECORDINGS)
     del model, call
     assert len(RECORDINGS) == count - 1
