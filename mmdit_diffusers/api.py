@@ -13,12 +13,16 @@ from pathlib import Path
 import torch
 from diffusers import AutoencoderKL
 
+from .config.conversion import convert
+from .config.file import read_config
 from .config.training import OptimizationConfig, TrainConfig
 from .data.load import DataSource, refuse_inside, skip_report
 from .data.source import BatchSource, Samples
 from .engine.budget import Budget
 from .engine.checkpoint import Checkpoint, Run
+from .engine.copy_check import CopyCheck
 from .engine.display import open_display
+from .engine.fast_paths import build_step
 from .engine.loop import Intervals, run_loop
 from .engine.monitor import Monitor
 from .engine.observer import RunObserver
@@ -29,7 +33,6 @@ from .engine.saving import Saver
 from .engine.settings import describe_settings
 from .engine.signals import deferring_signals
 from .engine.state import TrainState
-from .engine.step import Step
 from .engine.trackers import choose_trackers, start_tracker
 from .engine.validation import Validation, split_held_out
 from .errors import UserError
@@ -37,6 +40,7 @@ from .hardware import is_out_of_memory
 from .hub.uploads import Uploads
 from .inputs import Inputs, load_inputs
 from .pipeline import MMDiTPipeline
+from .pipeline_mmdit import MOST_COPIES, copies_too_much, folder_copies
 from .pretrained import hub_id
 from .recipe.defaults import choose_recipe
 from .recipe.schema import Batching
@@ -80,7 +84,7 @@ def train(*, data: DataSource | None = None, **flags: object) -> TrainResult:
     An interrupt saves the run, and is then raised as usual. The same call carries on from there.
     """
     started_at = time.time()
-    config = TrainConfig.from_flags(flags)
+    config = configure(flags)
     runtime = Runtime(config.device.mixed_precision)
     steps = run_training(config, runtime, started_at, data)
     folder = config.output.output_dir
@@ -88,6 +92,14 @@ def train(*, data: DataSource | None = None, **flags: object) -> TrainResult:
         return TrainResult(None, folder, steps)
     kind = AutoencoderKL if config.model.objective == "vae" else MMDiTPipeline
     return TrainResult(kind.from_pretrained(folder).to(runtime.device), folder, steps)
+
+
+def configure(flags: dict[str, object]) -> TrainConfig:
+    """As on the command line, the flags win over the file that `config` names."""
+    path = convert("config", flags.pop("config", None), Path | None)
+    if isinstance(path, Path):
+        flags = read_config(path) | flags
+    return TrainConfig.from_flags(flags)
 
 
 def run_training(config: TrainConfig, runtime: Runtime, started_at: float, data: DataSource | None = None) -> int:
@@ -120,6 +132,8 @@ def open_job(
     source = config.data.train_data_dir if data is None else data
     inputs = load_inputs(config, source)
     runtime.say(f"Data: {inputs.data.summary()}")
+    for note in inputs.data.notes():
+        runtime.say(note)
     if inputs.data.skipped:
         runtime.say(skip_report(inputs.data))
 
@@ -134,8 +148,8 @@ def open_job(
     batch_size = run.recipe.batching.batch_size
     check_global_batch(batch_size, config.optimization, runtime)
 
-    uploads = Uploads(config.hub, folder.path)
-    runtime.on_main(uploads.prepare)
+    uploads = Uploads(config.hub, folder.path, runtime.say)
+    runtime.on_main(lambda: uploads.prepare(run.id))
     runtime.on_main(lambda: folder.begin(run))
     budget = Budget.of(config.budget, len(inputs.data), batch_size)
     is_bundled = source is None and not config.data.dataset_name
@@ -162,11 +176,8 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
         runtime.say(f"Resuming from {start.folder}, at step {state.progress.step}.")
     runtime.say(f"Model: {describe_size(task)}; {recipe.summary()}")
     runtime.say(f"Device: {runtime.describe()}, mixed precision {runtime.precision}")
-    if config.device.gradient_checkpointing:
-        task.enable_gradient_checkpointing()
-    step = Step(
-        state, runtime.wrap(task.model), task.objective, runtime, config.optimization.gradient_accumulation_steps
-    )
+    trial_batches = [task.objective.draw(*source.batch(index)) for index in range(2)]
+    step = build_step(config, task, state, runtime, job.budget, trial_batches)
     observer = build_observer(job, task, state, held_out, len(source.share) // step.passes)
 
     progress = state.progress
@@ -184,6 +195,11 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
 
 def conclude(job: Job) -> None:
     folder = job.folder.path
+    copies = folder_copies(folder)
+    if copies and copies["share"] is not None:
+        job.runtime.say(f"Copies of training images: {copies['share']:.1%} of {copies['samples']:,} samples.")
+        if copies_too_much(copies["share"]) and not job.config.hub.allow_copies:
+            job.runtime.say(f"That is over {MOST_COPIES:.0%}, so it will not be made public without --allow_copies.")
     if picture := job.folder.latest_picture():
         job.runtime.say(f"Samples: {picture}")
     job.runtime.say(f"{'Autoencoder' if job.run.recipe.autoencoding else 'Pipeline'}: {folder}")
@@ -226,7 +242,10 @@ def build_observer(job: Job, task: Task, state: TrainState, held_out: Samples | 
     trackers = [start_tracker(name, job.folder.path, job.run.settings) for name in job.trackers if runtime.is_main]
     display = open_display(visible=runtime.is_main)
     monitor = Monitor(job.budget, state.progress, job.run.recipe.batching.batch_size, display, trackers)
-    saver = Saver(task, state, job.folder, provenance, display, output.previews)
+    copy_check = None
+    if task.draws_new_pictures and runtime.is_main:
+        copy_check = CopyCheck(task, job.inputs.data, runtime.device)
+    saver = Saver(task, state, job.folder, provenance, display, copy_check, output.previews)
     return RunObserver(state, monitor, validation, saver, job.uploads)
 
 

@@ -19,11 +19,12 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     MMDIT_CACHE=f"{HOME}/cache",
     OMP_NUM_THREADS="1",
-    ACCELERATE_USE_CPU="true",  # but for test_cuda.py
+    ACCELERATE_USE_CPU="true",  # but for the `gpu` fixture
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
 )
 
 import helpers  # noqa: E402
+import stand_in  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 settings.register_profile(
@@ -37,6 +38,22 @@ def hub():
     HUB.faults.clear()
     HUB.requests.clear()
     return HUB
+
+
+@pytest.fixture
+def graphs_on_cpu(monkeypatch):
+    stand_in.install(monkeypatch)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The device for tests of the CUDA path: a GPU, or else the CPU with stand-ins for what it lacks."""
+    if not stand_in.torch.cuda.is_available():
+        stand_in.install(monkeypatch)
+        stand_in.install_quick_compiler(monkeypatch)
+        return "cpu"
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    return "cuda"
 
 
 @pytest.fixture(scope="session")

@@ -12,10 +12,10 @@ from typing import Any
 
 from simple_parsing import ArgumentParser
 
+from ..config.file import read_config
 from ..config.training import TrainConfig
 from ..errors import UserError
 from . import flags
-from .config_file import config_arguments
 
 # Each name is also a module of this package, whose `run` takes these flags.
 COMMANDS: dict[str, type] = {
@@ -46,6 +46,17 @@ def find_config_file(words: Sequence[str]) -> Path | None:
     found, _ = finder.parse_known_args(words)
     expand_home(found)
     return found.config
+
+
+def config_arguments(path: Path) -> list[str]:
+    """The file as command-line words, so that later words win over it."""
+    words = []
+    for name, value in read_config(path).items():
+        if not isinstance(value, list):
+            words.append(f"--{name}={value}")
+        elif value:
+            words += [f"--{name}", *map(str, value)]
+    return words
 
 
 def parse(command: str, words: Sequence[str]) -> Any:

@@ -29,6 +29,6 @@ class RunObserver:
         self.monitor.record_validation(self.validation.measure(self.state.ema.model))
 
     def save(self, finished: bool, in_a_hurry: bool) -> None:
-        checkpoint = self.saver.save(in_a_hurry)
+        checkpoint = self.saver.save(finished, in_a_hurry)
         if not finished and not in_a_hurry:  # the last one is pushed from the run's folder
             self.uploads.offer(checkpoint)

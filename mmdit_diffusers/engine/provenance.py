@@ -8,6 +8,7 @@ from huggingface_hub import ModelCard
 from ..config.training import TrainConfig
 from ..hub.card import CARD
 from ..inputs import Inputs
+from ..pipeline_mmdit import Copies, worst_copies
 from ..pretrained import hub_id
 from ..storage import Json
 from .budget import Progress
@@ -22,6 +23,8 @@ class Provenance:
         self.run = run
         self.runtime = runtime
         self.data_summary = inputs.data.summary()
+        # What a base has memorised survives fine-tuning, and the new data would not reveal it.
+        self.base_copies = inputs.base.known_copies() if inputs.base else None
         self.constant: dict[str, Json] = {
             "run": run.id,
             "license": config.hub.license,
@@ -32,7 +35,7 @@ class Provenance:
         if config.output.validation_prompts:
             self.constant["example_prompt"] = config.output.validation_prompts[0]
 
-    def record(self, progress: Progress) -> dict[str, Json]:
+    def record(self, progress: Progress, copies: Copies | None) -> dict[str, Json]:
         recipe = self.run.recipe
         optimizer = "Muon and AdamW" if recipe.optimization.muon else "AdamW"
         facts = [
@@ -44,7 +47,10 @@ class Provenance:
             ["Seed", recipe.batching.seed],
             ["Compute", f"{progress.seconds / 60:.1f} minutes on {self.runtime.describe()}"],
         ]
-        return self.constant | {"facts": facts}
+        record = self.constant | {"facts": facts}
+        if copies:
+            record["copies"] = worst_copies(copies, self.base_copies)
+        return record
 
 
 def credit_parts(config: TrainConfig, inputs: Inputs) -> list[list[str]]:

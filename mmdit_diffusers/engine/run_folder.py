@@ -159,12 +159,23 @@ class RunFolder:
             files = [path for path in checkpoint.rglob("*") if path.is_file()]
             for path in sorted(files, key=lambda path: path.name in WRITTEN_LAST):
                 if path.name not in (STATE, TENSORS, card.CARD):
-                    copy_if_changed(path, self.path / path.relative_to(checkpoint))
+                    self.publish_file(path, self.path / path.relative_to(checkpoint))
             card.write_card(self.path)
             self.published_step = step
             self.write_record()
         except OSError as error:
             raise self.not_saved(step, error) from error
+
+    def publish_file(self, source: Path, target: Path) -> None:
+        if target.exists() and filecmp.cmp(source, target, shallow=False):
+            return
+        try:
+            with atomically(target) as partial:
+                shutil.copyfile(source, partial)
+        except PermissionError as error:
+            if target.name not in (card.SAMPLES, card.LOSS_PLOT):  # a viewer may keep these open for hours
+                raise
+            self.say(f"Could not replace {target} ({error}); training goes on.")
 
     def preview_path(self, step: int) -> Path:
         return self.path / "previews" / f"step-{step}.png"
@@ -182,10 +193,3 @@ class RunFolder:
             f"Could not save step {step} in {self.path}: {error}. What was saved before is intact; {remedy} and run"
             " the same command again."
         )
-
-
-def copy_if_changed(source: Path, target: Path) -> None:
-    if target.exists() and filecmp.cmp(source, target, shallow=False):
-        return
-    with atomically(target) as partial:
-        shutil.copyfile(source, partial)

@@ -39,6 +39,13 @@ def launched_precision() -> str | None:
     return None if precision == "no" else precision  # which is also what it passes when it is told nothing
 
 
+def current_device() -> torch.device:
+    """accelerate has made each process's own device the current one."""
+    accelerator = torch.accelerator.current_accelerator()
+    assert accelerator is not None
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
 class Runtime:
     """accelerate sets the processes up. Its `Accelerator` is not used, as that fixes one precision for a process."""
 
@@ -48,7 +55,7 @@ class Runtime:
         state = PartialState(cpu=on_cpu)
         if state.distributed_type == DistributedType.XLA:
             raise UserError("TPUs are not supported.")
-        self.device = torch.device("cpu") if on_cpu else state.device  # not "cpu:0", to which `.to` copies
+        self.device = torch.device("cpu") if on_cpu else current_device()
         self.precision = hardware.choose_precision(self.device, mixed_precision or launched_precision())
         self.processes: int = state.num_processes
         self.rank: int = state.process_index

@@ -1,12 +1,17 @@
 """What a checkpoint holds besides the training state: the model that users load, its pictures and its card."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..hardware import is_out_of_memory
 from ..hub import card
+from ..pipeline_mmdit import Copies
 from ..storage import atomically
 from ..tasks import Task
+from ..tasks.preview import Preview
+from .copy_check import CopyCheck
 from .display import Display
 from .monitor import plot_losses
 from .provenance import Provenance
@@ -21,36 +26,59 @@ class Saver:
     folder: RunFolder
     provenance: Provenance
     display: Display
+    copy_check: CopyCheck | None  # a model that is meant to give its input back has none, and no public samples
     previews: bool
 
-    def save(self, in_a_hurry: bool) -> Path:
-        """After a signal there are only seconds left, and none for pictures."""
+    def save(self, is_final: bool, in_a_hurry: bool) -> Path:
+        """After a signal there are only seconds left, and none for drawing."""
         progress = self.state.progress
         progress.scaler = self.state.scaler.state_dict()
+        copies = Copies(share=None, samples=0) if self.copy_check else None
+        public_preview = None
+        if not in_a_hurry:
+            with self.saving_regardless():
+                copies, public_preview = self.draw(is_final)
 
         def export(target: Path) -> None:
-            self.task.export(self.state.ema.model, target, self.provenance.record(progress))
+            self.task.export(self.state.ema.model, target, self.provenance.record(progress, copies))
             if progress.losses and not in_a_hurry:
                 plot_losses(progress, target / card.LOSS_PLOT)
-            if self.previews and not in_a_hurry:
-                self.draw_preview(target)
+            if public_preview:
+                public_preview.picture().save(target / card.SAMPLES)
             card.write_card(target)
 
         checkpoint = self.folder.save(progress, self.state.tensors(), export)
         self.folder.publish(checkpoint, progress.step)
         return checkpoint
 
-    def draw_preview(self, target: Path) -> None:
+    def draw(self, is_final: bool) -> tuple[Copies | None, Preview | None]:
+        """The share of copies, and the part of the preview that may go into the card."""
+        trained = self.state.ema.model
         step = self.state.progress.step
-        try:
-            picture = self.task.preview(self.state.ema.model).picture()
-        except (FloatingPointError, RuntimeError, MemoryError) as error:  # no picture is worth a checkpoint
-            if not isinstance(error, FloatingPointError) and not is_out_of_memory(error):
-                raise
-            self.display.note(f"No preview at step {step}: {error}")
-            return
+        preview = None
+        if self.previews:
+            preview = self.task.preview(trained)
+            self.show(preview)
+        if self.copy_check is None:
+            return None, None
+        count = self.copy_check.sample_count(step * self.folder.run.recipe.batching.batch_size, is_final)
+        copies = self.copy_check.measure(trained, count, preview)
+        if preview is None:
+            return copies, None
+        return copies, self.copy_check.fit_to_publish(preview, copies)
+
+    def show(self, preview: Preview) -> None:
+        picture = preview.picture()
         self.display.show_preview(picture)
-        with atomically(self.folder.preview_path(step)) as partial:
+        with self.saving_regardless(), atomically(self.folder.preview_path(self.state.progress.step)) as partial:
             picture.save(partial, "png")
-        if self.task.draws_new_pictures:
-            picture.save(target / card.SAMPLES)
+
+    @contextlib.contextmanager
+    def saving_regardless(self) -> Iterator[None]:
+        """No picture is worth a checkpoint."""
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, FloatingPointError | OSError) and not is_out_of_memory(error):
+                raise
+            self.display.note(f"No samples at step {self.state.progress.step}: {error}")

@@ -25,6 +25,9 @@ class TrainState:
         weights = {f"weights/{name}": weight.detach() for name, weight in trainable_parameters(self.model).items()}
         return weights | self.ema.tensors() | self.optimizer.tensors()
 
+    def changed_by_update(self) -> list[Tensor]:
+        return [*self.tensors().values(), self.scaler.scale, self.scaler.finite_steps]
+
     def apply_gradients(self) -> Tensor:
         """Returns 1, or 0 if they were not finite and so changed nothing."""
         update = self.optimizer.step(self.scaler.scale)

@@ -61,6 +61,9 @@ class Step:
             losses = [self.backward(**part) for part in earlier]
         return sum(losses, self.backward(**last))
 
+    def share_gradients(self) -> None:
+        """The wrapper has done so already, while the last pass ran."""
+
     def apply_gradients(self) -> Tensor:
         return self.state.apply_gradients()
 
@@ -68,6 +71,7 @@ class Step:
         progress = self.state.progress
         self.state.optimizer.prepare(progress.step, learning_rate)
         losses = self.compute_gradients(batch)
+        self.share_gradients()
         is_finite = self.apply_gradients()
         self.unreported.append(torch.cat([losses.nan_to_num(0, 0, 0) * is_finite, is_finite[None]]))
         progress.step += 1

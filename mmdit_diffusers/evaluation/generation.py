@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..data.cache import Dataset
-from ..data.encoded import to_unit
+from ..data.encoded import to_bytes, to_unit
 from ..errors import UserError
 from ..hardware import efficient_batch
 from ..pipeline_mmdit import MMDiTPipeline, shrink
@@ -72,5 +72,5 @@ def generate_like(
         part = rows[start : start + batch_size]
         noise = generators(seed, range(first + start, first + start + len(part)))
         images = pipe(**row_arguments(pipe, data, part), **call, generator=noise, output_type="pt").images
-        batches.append((images * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy())
+        batches.append(to_bytes(images))
     return np.concatenate(batches)

@@ -37,7 +37,7 @@ class Task(Protocol):
 
     def enable_gradient_checkpointing(self) -> None: ...
 
-    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray) -> np.ndarray:
+    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
         """uint8 (N, H, W, C): the model's counterpart of each of these rows."""
 
     def preview(self, trained: nn.Module) -> Preview: ...

@@ -50,7 +50,7 @@ class AutoencodingTask:
         return (to_unit(pixels).to(self.device) * 2 - 1).split(self.slice_length)
 
     @torch.no_grad()
-    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray) -> np.ndarray:
+    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
         vae = trained.get_submodule("vae")
         reconstructions = torch.cat([vae(images).sample.float() for images in self.slices(data.images[rows])])
         return to_bytes((reconstructions / 2 + 0.5).clamp(0, 1))

@@ -122,9 +122,9 @@ class GenerationTask:
     def enable_gradient_checkpointing(self) -> None:
         recompute_activations(self.model)
 
-    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray) -> np.ndarray:
+    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
         with hardware.autocast(self.device, self.precision):
-            return generate_like(self.pipeline(trained), data, rows, seed=0)
+            return generate_like(self.pipeline(trained), data, rows, seed)
 
     def preview(self, trained: nn.Module) -> Preview:
         """A line of pictures for each of some classes or prompts, always from the same noise."""
@@ -141,7 +141,7 @@ class GenerationTask:
             images = self.draw_prompts(trained, prompts, columns)
         else:
             images = self.images_like(trained, data, examples.repeat(columns))
-        return Preview(images, columns if columns > 2 else None)
+        return Preview(images, columns if columns > 2 else None, follows_data=not prompts)
 
     def draw_prompts(self, trained: nn.Module, prompts: list[str], repeats: int) -> np.ndarray:
         pipe = self.pipeline(trained)
@@ -152,7 +152,7 @@ class GenerationTask:
     def export(self, trained: nn.Module, folder: Path, record: dict[str, Json]) -> None:
         if self.recipe.lora:
             assert self.inputs.base is not None
-            save_adapter(trained, folder, self.inputs.base.class_names, record["base_model"])
+            save_adapter(trained, folder, self.inputs.base.class_names, record["base_model"], record.get("copies"))
             trained = lora.merged(trained)
         pipe = self.pipeline(trained)
         pipe.register_to_config(training=record)

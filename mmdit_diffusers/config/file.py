@@ -5,9 +5,9 @@ from typing import get_origin, get_type_hints
 
 import yaml
 
-from ..config.conversion import convert
-from ..config.training import TrainConfig
 from ..errors import UserError
+from .conversion import convert
+from .training import TrainConfig
 
 NULL_TAG = "tag:yaml.org,2002:null"
 
@@ -62,14 +62,3 @@ def read_config(path: Path) -> dict[str, object]:
         except UserError as error:
             raise UserError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
     return {name: value for name, value in flags.items() if value is not None}
-
-
-def config_arguments(path: Path) -> list[str]:
-    """The file as command-line words, so that later words win over it."""
-    words = []
-    for name, value in read_config(path).items():
-        if not isinstance(value, list):
-            words.append(f"--{name}={value}")
-        elif value:
-            words += [f"--{name}", *map(str, value)]
-    return words
