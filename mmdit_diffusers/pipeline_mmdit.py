@@ -16,6 +16,7 @@ import re
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -712,6 +713,17 @@ def tidy_configs(folder: Path, variant: str | None) -> None:
         path.write_text(json.dumps(config, indent=2) + "\n")
 
 
+def replace_file(source: Path, target: Path) -> None:
+    """Windows refuses while a virus scanner has either open, which seldom lasts."""
+    for pause in (0.05, 0.2, 0.5, 1, 2, 4):
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    source.replace(target)
+
+
 def move_pipeline(source: Path, folder: Path, variant: str | None, replaces_another: bool) -> None:
     """Move a whole pipeline into `folder`, the index last, and delete what would shadow or misdescribe it."""
     written = [path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()]
@@ -729,7 +741,7 @@ def move_pipeline(source: Path, folder: Path, variant: str | None, replaces_anot
     for name in sorted(written, key=lambda name: name == INDEX):
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copymode(source / INDEX, source / name)  # safetensors writes for the owner only
-        (source / name).replace(folder / name)
+        replace_file(source / name, folder / name)
     for name in stale:
         (folder / name).unlink(missing_ok=True)
 
