@@ -16,7 +16,7 @@ from .presets import ARTICLE_PRESETS, autoencoder_config
 from .sizing import Plan, Planner
 
 LOGIT_MEAN = 0.1  # of sigma: a little towards noise, where the layout of a picture is decided
-WEIGHT_DECAY = 0.05  # Muon's updates never shrink, so without it the activations outgrow fp16
+WEIGHT_DECAY = 0.1  # Muon's updates never shrink, so without it the activations outgrow fp16
 WHITEN_WIDTH = 256  # beyond it, the optimizer's state for whitening would outweigh the model
 EMA_POWER = 17  # the average spans about the last twentieth of the run, however long
 

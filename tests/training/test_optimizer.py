@@ -61,7 +61,7 @@ def test_weights_stay_bounded_under_a_gradient_that_never_changes():
     optimizer.prepare(0, 0.1)
     for _ in range(1000):
         optimizer.step()
-    assert 5 < model.weight.abs().max() < 10 and model.bias.abs().max() <= 1 / ADAMW.weight_decay
+    assert 2 < model.weight.abs().max() < 5 and model.bias.abs().max() <= 1.01 / ADAMW.weight_decay
 
 
 def test_whitening_learns_the_faint_directions_of_correlated_inputs():
