@@ -57,6 +57,15 @@ def gpu(monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """What released versions wrote, by format. Copy it before changing it."""
+    folders = {version: tmp_path_factory.mktemp(f"format-{version}") for version in (1, 2)}
+    for version, folder in folders.items():
+        shutil.unpack_archive(helpers.ROOT / "tests" / "stored" / f"format-{version}.tar.xz", folder)
+    return folders
+
+
+@pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """Class folders of 8-pixel images: bright on the left, or on the right."""
     return helpers.write_shapes(tmp_path_factory.mktemp("shapes"))

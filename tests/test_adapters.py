@@ -7,7 +7,7 @@ import diffusers
 import peft
 import pytest
 import torch
-from helpers import ROOT, draw, mmdit, seeded, tiny_pipeline
+from helpers import draw, mmdit, seeded, tiny_pipeline
 
 from mmdit_diffusers import MMDiTPipeline
 from mmdit_diffusers.hub.adapter import save_adapter
@@ -68,8 +68,8 @@ def test_the_command_names_them_too(first, tmp_path):
     assert (tmp_path / "a.png").exists()
 
 
-def test_an_older_adapter_is_refused_by_the_pipeline_that_it_is_merged_into():
-    folder = ROOT / "tests" / "stored" / "run" / "checkpoint-4"
+def test_an_older_adapter_is_refused_by_the_pipeline_that_it_is_merged_into(stored):
+    folder = stored[1] / "run" / "checkpoint-4"
     with pytest.raises(ValueError, match="apply twice"):
         MMDiTPipeline.from_pretrained(folder).load_lora_weights(folder)
 

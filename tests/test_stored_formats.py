@@ -1,57 +1,77 @@
-"""What users stored with a released version opens whole, with the same output. Never regenerate these files."""
+"""What users stored with a released version opens whole, with the same output.
+
+Each archive in `stored` was written by the version that introduced its format. Never make one again.
+"""
 
 import shutil
 
 import pytest
 import torch
 from diffusers import DiffusionPipeline
-from helpers import ROOT, draw, final_state, train
+from helpers import draw, final_state, train
 from safetensors.torch import load_file
 
 from mmdit_diffusers import MMDiTPipeline
+from mmdit_diffusers.recipe import defaults
 
-STORED = ROOT / "tests" / "stored"
-
-
-@pytest.fixture(scope="module")
-def expected():
-    return load_file(STORED / "expected.safetensors")
+BASES = {1: "base", 2: "run/checkpoint-305"}
+ADAPTERS = {1: "run/checkpoint-4", 2: "adapter/checkpoint-4"}
 
 
-@pytest.mark.parametrize("kind", [MMDiTPipeline, DiffusionPipeline])
-def test_a_format_1_pipeline(kind, expected):
-    pipe = kind.from_pretrained(str(STORED / "mnist"), trust_remote_code=True)
-    torch.testing.assert_close(draw(pipe, latents=expected["noise"]), expected["digits"], atol=1e-3, rtol=0)
+@pytest.fixture(autouse=True)
+def no_defaults(monkeypatch):
+    """A run that has begun must not depend on any of today's choices."""
+    for name in [name for name in vars(defaults) if name.isupper()]:
+        monkeypatch.delattr(defaults, name)
 
 
-@pytest.mark.parametrize("kind", [MMDiTPipeline, DiffusionPipeline])
-def test_the_shipped_pipeline(kind, expected):
-    folder = ROOT / "pretrained" / "mnist"
-    pipe = kind.from_pretrained(str(folder), trust_remote_code=True)
-    digits = load_file(STORED / "expected-2.safetensors")["digits"]
-    torch.testing.assert_close(draw(pipe, latents=expected["noise"]), digits, atol=1e-3, rtol=0)
-    assert sum(path.stat().st_size for path in folder.rglob("*")) < 6e6
+def assert_draws(pipe, folder, name):
+    expected = load_file(folder / "expected.safetensors")
+    images = draw(pipe, latents=expected["noise"][: len(expected[name])])
+    torch.testing.assert_close(images, expected[name], atol=1e-4, rtol=0)
 
 
-def test_a_format_1_adapter(expected):
-    pipe = MMDiTPipeline.from_pretrained(STORED / "base")
-    pipe.load_lora_weights(STORED / "run" / "checkpoint-4")
-    assert pipe.class_names == ["left", "right", "top"]
-    torch.testing.assert_close(draw(pipe, latents=expected["small_noise"]), expected["adapted"], atol=1e-4, rtol=0)
-
-
-def test_a_format_1_run_resumes(expected, tmp_path):
-    run = shutil.copytree(STORED / "run", tmp_path / "run")
-    train(run, STORED / "data.npz", 6, pretrained_model_name_or_path=STORED / "base", rank=2, lora_alpha=4)
+def assert_resumed(run, steps, weight, folder, name):
     state = final_state(run)
-    assert state["taken"] == 6 and not any(run.glob("set-aside*"))
-    torch.testing.assert_close(state["weights/label_embedding.weight"], expected["resumed_labels"], atol=1e-4, rtol=0)
+    assert state["taken"] == steps and not any(run.glob("set-aside*"))
+    expected = load_file(folder / "expected.safetensors")[name]
+    torch.testing.assert_close(state[f"weights/{weight}"], expected, atol=1e-4, rtol=0)
 
 
-def test_a_format_2_checkpoint_draws_and_resumes(tmp_path):
-    expected, run = load_file(STORED / "expected-2.safetensors"), shutil.copytree(STORED / "run-2", tmp_path / "run")
-    pipe = MMDiTPipeline.from_pretrained(run / "checkpoint-305")
-    torch.testing.assert_close(draw(pipe, latents=expected["noise"]), expected["drawn"], atol=1e-4, rtol=0)
-    state = final_state(train(run, STORED / "data.npz", 308))
-    assert state["taken"] == 308 and not any(run.glob("set-aside*"))
-    torch.testing.assert_close(state["weights/head.out.weight"], expected["resumed_head"], atol=1e-4, rtol=0)
+@pytest.mark.parametrize("kind", [MMDiTPipeline, DiffusionPipeline])
+@pytest.mark.parametrize("version", BASES)
+def test_a_pipeline(version, kind, stored):
+    pipe = kind.from_pretrained(str(stored[version] / BASES[version]), trust_remote_code=True)
+    assert_draws(pipe, stored[version], "drawn")
+
+
+@pytest.mark.parametrize("version", BASES)
+def test_a_pipeline_that_is_saved_again(version, stored, tmp_path):
+    MMDiTPipeline.from_pretrained(stored[version] / BASES[version]).save_pretrained(tmp_path)
+    assert_draws(DiffusionPipeline.from_pretrained(str(tmp_path), trust_remote_code=True), stored[version], "drawn")
+
+
+@pytest.mark.parametrize("version", BASES)
+def test_an_adapter(version, stored):
+    pipe = MMDiTPipeline.from_pretrained(stored[version] / BASES[version])
+    pipe.load_lora_weights(stored[version] / ADAPTERS[version])
+    assert_draws(pipe, stored[version], "adapted")
+
+
+def test_a_format_1_adapters_run_resumes(stored, tmp_path):
+    run = shutil.copytree(stored[1] / "run", tmp_path / "run")
+    train(run, stored[1] / "data.npz", 6, pretrained_model_name_or_path=stored[1] / "base", rank=2, lora_alpha=4)
+    assert_resumed(run, 6, "label_embedding.weight", stored[1], "resumed_labels")
+
+
+def test_a_format_2_run_resumes_and_does_so_again_from_its_new_format(stored, tmp_path):
+    run = shutil.copytree(stored[2] / "run", tmp_path / "run")
+    train(run, stored[2] / "data.npz", 308, checkpointing_steps=2)
+    shutil.rmtree(run / "checkpoint-308")
+    assert_resumed(train(run, stored[2] / "data.npz", 308), 308, "head.out.weight", stored[2], "resumed_head")
+
+
+def test_a_format_2_adapters_run_resumes(stored, tmp_path):
+    run = shutil.copytree(stored[2] / "adapter", tmp_path / "run")
+    train(run, stored[2] / "data.npz", 6, pretrained_model_name_or_path=stored[2] / BASES[2], rank=2)
+    assert_resumed(run, 6, "head.out.lora_B.default.weight", stored[2], "resumed_adapter")

@@ -6,12 +6,21 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from helpers import ROOT, exit_codes, mmdit, start_ranks, train, word_tokenizer, words, write_text_encoder
+from diffusers.models.modeling_outputs import Transformer2DModelOutput
+from helpers import (
+    exit_codes,
+    mmdit,
+    start_ranks,
+    tiny_pipeline,
+    train,
+    word_tokenizer,
+    words,
+    write_text_encoder,
+)
 from huggingface_hub import ModelCard
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.distance import cdist
 
-from mmdit_diffusers import MMDiTPipeline
 from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.encoded import to_unit
 from mmdit_diffusers.data.load import load
@@ -182,8 +191,20 @@ def test_classify(trained, shapes, capsys):
     assert "Accuracy: 1.000 (40 of 40" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("trials", "every", "least"), [(5, 499, 0.8), (16, 40, 0.96)])
-def test_dropping_classes_early_keeps_the_right_one(trials, every, least, digits):
-    pipe, rows = MMDiTPipeline.from_pretrained(ROOT / "pretrained" / "mnist"), np.arange(0, 5000, every)
-    found = best_classes(pipe, to_unit(digits.images[rows]), trials, batch_size=47)
-    assert len(set(digits.conditions[rows])) > 5 and (found.numpy() == digits.conditions[rows]).mean() > least
+@pytest.mark.parametrize("trials", [5, 16])
+def test_dropping_classes_early_keeps_the_right_one(trials, digits):
+    """For the exact denoiser of a Gaussian around each class's mean, the best class is that of the nearest mean."""
+    images = to_unit(digits.images) * 2 - 1
+    means = torch.stack([images[digits.conditions == label].mean(0) for label in range(10)])
+    pipe = tiny_pipeline(sample_size=28, in_channels=1, class_names=digits.class_names)
+
+    def denoise(hidden_states, timestep, class_labels, **options):
+        signal, noise = pipe.transformer.noise_levels(timestep)
+        centred = hidden_states - signal * means[class_labels]
+        velocity = (noise - signal / 4) / (signal**2 / 4 + noise**2) * centred - means[class_labels]
+        return Transformer2DModelOutput(sample=velocity)
+
+    pipe.transformer.forward = denoise
+    found = best_classes(pipe, (images[::50] + 1) / 2, trials, batch_size=47)
+    nearest = torch.cdist(images[::50].flatten(1), means.flatten(1)).argmin(1)
+    assert len(nearest.unique()) == 10 and (found == nearest).float().mean() > 0.93

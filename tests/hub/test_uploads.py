@@ -6,7 +6,7 @@ import threading
 import uuid
 
 import pytest
-from helpers import ROOT, mmdit, train
+from helpers import mmdit, train
 from hub_server import FULL, Repository
 from huggingface_hub import ModelCard
 from saved import WEIGHTS, change_record, measured, save
@@ -127,12 +127,11 @@ def test_a_run_of_an_earlier_version_carries_on_in_its_own_repo_only(run_id, tmp
     assert steps_in_history(hub.repos[repo]) == ["150", "300", "400"]
 
 
-def test_a_stored_run_pushes_on_after_it_has_been_resumed_without_pushing(tmp_path, hub, repo):
-    stored = ROOT / "tests" / "stored"
-    run = shutil.copytree(stored / "run-2", tmp_path / "run")
+def test_a_stored_run_pushes_on_after_it_has_been_resumed_without_pushing(stored, tmp_path, hub, repo):
+    run = shutil.copytree(stored[2] / "run", tmp_path / "run")
     mmdit("push", run / "checkpoint-305", repo)
-    train(run, stored / "data.npz", 306)
-    train(run, stored / "data.npz", 307, push_to_hub=True, hub_model_id=repo)
+    train(run, stored[2] / "data.npz", 306)
+    train(run, stored[2] / "data.npz", 307, push_to_hub=True, hub_model_id=repo)
     assert steps_in_history(hub.repos[repo]) == ["305", "307"]
 
 
