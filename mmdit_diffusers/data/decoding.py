@@ -40,7 +40,7 @@ class UnknownFormat(UserError):
 
 
 def allow_large_images() -> None:
-    """Pillow's own limit is below what phones take. It holds for a whole process, so only ours may change it."""
+    """Pillow's limit is below what phones take. It holds for a whole process, so it is changed only for files."""
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `check_size` refuses these
 

@@ -33,8 +33,16 @@ def start_process() -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
 
 
+def forks_processes() -> bool:
+    [default, *_] = multiprocessing.get_all_start_methods()
+    return (multiprocessing.get_start_method(allow_none=True) or default) == "fork"
+
+
 class Workers:
-    """Files are decoded in processes. What is in memory is decoded in threads, so that it need not be copied."""
+    """Files are decoded in processes. What is in memory is decoded in threads, so that it need not be copied.
+
+    So are files where processes are not forked, as on a Mac: each would start by running the user's script again.
+    """
 
     def __init__(self, in_memory: bool) -> None:
         self.count = min(allowed_cores(), MAX_WORKERS)
@@ -42,6 +50,8 @@ class Workers:
         self.pool: Executor
         if in_memory:
             self.pool = ThreadPoolExecutor(self.count)
+        elif not forks_processes():
+            self.pool = ThreadPoolExecutor(self.count, initializer=allow_large_images)
         else:
             self.pool = ProcessPoolExecutor(self.count, initializer=start_process)
 
@@ -64,7 +74,4 @@ class Workers:
                 pending.popleft()
         except BrokenExecutor as error:
             near = pending[0][0] if pending else chunk
-            message = f"A decoder crashed or ran out of memory, near {near[0].source!r}."
-            if multiprocessing.get_start_method() != "fork":
-                message += ' On this system, a script must also keep its work under `if __name__ == "__main__":`.'
-            raise UserError(message) from error
+            raise UserError(f"A decoder crashed or ran out of memory, near {near[0].source!r}.") from error

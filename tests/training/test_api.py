@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -117,3 +118,11 @@ def test_the_example_notebook_runs_and_shows_its_progress_in_place(tmp_path, mon
     bar, preview = (output.data for output in training.outputs if output.output_type == "display_data")
     assert '<progress value="1.0000">' in bar["text/html"] and "step 4" in bar["text/html"]
     assert "image/png" in preview and "image/png" in notebook.cells[-1].outputs[-1].data
+
+
+def test_a_script_needs_no_main_guard_where_processes_are_spawned(shapes, tmp_path):
+    script = "import multiprocessing\nmultiprocessing.set_start_method('spawn', force=True)\n"
+    script += "from mmdit_diffusers.config.data import DataConfig\nfrom mmdit_diffusers.data.load import load\n"
+    script += f"from pathlib import Path\nprint(len(load(Path({str(shapes)!r}), DataConfig(cache_dir=Path('cache')))))"
+    (tmp_path / "script.py").write_text(script)
+    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "40\n"
