@@ -16,7 +16,7 @@ from diffusers import AutoencoderKL
 from .config.conversion import convert
 from .config.file import read_config
 from .config.training import OptimizationConfig, TrainConfig
-from .data.load import DataSource, refuse_inside, skip_report
+from .data.load import DataSource, reading_report, refuse_inside
 from .data.source import BatchSource, Samples
 from .engine.budget import Budget
 from .engine.checkpoint import Checkpoint, Run
@@ -48,7 +48,7 @@ from .tasks import Task
 from .tasks.autoencoding import AutoencodingTask
 from .tasks.generation import GenerationTask
 
-SEEDING = threading.Lock()  # layers draw their first weights from torch's one global generator
+BUILDING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,8 @@ def train(*, data: DataSource | None = None, **flags: object) -> TrainResult:
     if not runtime.is_main:
         return TrainResult(None, folder, steps)
     kind = AutoencoderKL if config.model.objective == "vae" else MMDiTPipeline
-    return TrainResult(kind.from_pretrained(folder).to(runtime.device), folder, steps)
+    with building_models():
+        return TrainResult(kind.from_pretrained(folder).to(runtime.device), folder, steps)
 
 
 def configure(flags: dict[str, object]) -> TrainConfig:
@@ -130,12 +131,11 @@ def open_job(
     trackers = choose_trackers(config.output.report_to)
     runtime.on_main(folder.claim)
     source = config.data.train_data_dir if data is None else data
-    inputs = load_inputs(config, source)
+    with building_models():
+        inputs = load_inputs(config, source)
     runtime.say(f"Data: {inputs.data.summary()}")
-    for note in inputs.data.notes():
-        runtime.say(note)
-    if inputs.data.skipped:
-        runtime.say(skip_report(inputs.data))
+    for line in reading_report(inputs.data):
+        runtime.say(line)
 
     settings = describe_settings(config, inputs)
     if runtime.any(runtime.on_main(lambda: settings) != settings):
@@ -209,7 +209,7 @@ def conclude(job: Job) -> None:
 def build_task(job: Job) -> Task:
     recipe = job.run.recipe
     runtime = job.runtime
-    with SEEDING, torch.random.fork_rng(devices=[]):
+    with building_models():
         torch.default_generator.manual_seed(recipe.batching.seed)
         if recipe.autoencoding:
             return AutoencodingTask(recipe, job.inputs.data, runtime.device)
@@ -266,6 +266,13 @@ def describe_size(task: Task) -> str:
     if trained < total:
         return f"{total / 1e6:.2f}M parameters, {trained / 1e6:.2f}M of them trained"
     return f"{total / 1e6:.2f}M parameters"
+
+
+@contextlib.contextmanager
+def building_models() -> Iterator[None]:
+    """One thread at a time: new layers draw from torch's global generator, and loading patches all layers."""
+    with BUILDING, torch.random.fork_rng(devices=[]):
+        yield
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..data.encoded import to_unit
 from ..data.images import Framing
-from ..data.load import check_usable, load, load_split, skip_report
+from ..data.load import check_usable, load, load_split, reading_report
 from ..evaluation.classification import best_classes
 from ..evaluation.generation import default_batch_size
 from ..pipeline import MMDiTPipeline
@@ -35,8 +35,8 @@ def measure_accuracy(pipe: MMDiTPipeline, flags: ClassifyFlags) -> None:
     data = held_out or load(flags.data, flags)
     check_usable(data, flags)
     names = known_classes(pipe, data)
-    if data.skipped:
-        print(skip_report(data))
+    for line in reading_report(data):
+        print(line)
     rows = np.sort(np.random.default_rng(0).permutation(len(data))[: flags.num_samples])
     found = class_names_of(to_unit(data.images[rows]), pipe, flags)
     right = sum(name == names[index] for name, index in zip(found, data.conditions[rows], strict=True))

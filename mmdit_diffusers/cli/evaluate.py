@@ -9,7 +9,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from ..data.cache import Dataset
-from ..data.load import load, refuse_inside, skip_report
+from ..data.load import load, reading_report, refuse_inside
 from ..errors import UserError
 from ..evaluation.generation import generate_like
 from ..evaluation.measuring import Evaluator
@@ -127,8 +127,8 @@ def run(flags: EvaluateFlags) -> None:
     if (output / INDEX).exists():
         card.write_card(output)
 
-    if data.skipped:
-        print(skip_report(data))
+    for line in reading_report(data):
+        print(line)
     print(summary(setting, evaluation))
     if copies_too_much(evaluation.copies.share):
         print(f"Warning: {evaluation.copies.share:.1%} of the samples are copies of training images.")

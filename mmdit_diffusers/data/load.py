@@ -153,6 +153,13 @@ def load_split(
     raise UserError(f"Something keeps deleting the cache in {root} while it is built; choose another --cache_dir.")
 
 
+def reading_report(data: Dataset) -> list[str]:
+    """All that a user must be told about how the data was read."""
+    if data.skipped:
+        return [*data.notes(), skip_report(data)]
+    return data.notes()
+
+
 def skip_report(data: Dataset, most: int | None = 20) -> str:
     shown = data.skipped[:most]
     lines = [f"Skipped {len(data.skipped):,} of {len(data) + len(data.skipped):,} samples:"]
