@@ -9,6 +9,7 @@ from helpers import mmdit, tiny_pipeline, tiny_vae
 from PIL import Image
 
 from mmdit_diffusers.cli.dispatch import COMMANDS, parse
+from mmdit_diffusers.config.training import TrainConfig
 from mmdit_diffusers.pretrained import load_vae
 
 
@@ -126,6 +127,15 @@ def test_a_damaged_config_gets_a_message(file, content, tmp_path):
 def test_bad_training_flags_name_the_cause(flags, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         mmdit("train", output_dir=tmp_path, **flags)
+
+
+@pytest.mark.parametrize(("words", "minutes"), [([], 10), (["--max_train_steps", "5"], None)])
+def test_ten_minutes_are_the_budget_only_when_there_is_no_other(words, minutes):
+    assert parse("train", words).budget.minutes == minutes
+
+
+def test_the_command_line_has_the_defaults_of_the_python_function():
+    assert parse("train", ["--num_train_epochs", "2"]) == TrainConfig.from_flags({"num_train_epochs": 2})
 
 
 def test_a_missing_extra_is_named(captioned, tmp_path, monkeypatch):

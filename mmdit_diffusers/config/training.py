@@ -52,8 +52,12 @@ class BudgetConfig(Section):
         super().__post_init__()
         check_range(self, "max_train_minutes num_train_epochs", 0, above=True)
         check_range(self, "max_train_steps", 1)
-        if not (self.max_train_minutes or self.max_train_steps or self.num_train_epochs):
-            self.max_train_minutes = DEFAULT_MINUTES
+
+    @property
+    def minutes(self) -> float | None:
+        if self.max_train_minutes or self.max_train_steps or self.num_train_epochs:
+            return self.max_train_minutes
+        return DEFAULT_MINUTES
 
 
 @dataclass(kw_only=True)

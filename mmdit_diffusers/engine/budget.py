@@ -40,7 +40,7 @@ class Budget:
             step_limits.append(asked.max_train_steps)
         if asked.num_train_epochs:
             step_limits.append(math.ceil(asked.num_train_epochs * samples / batch_size))
-        seconds = 60 * asked.max_train_minutes if asked.max_train_minutes else None
+        seconds = 60 * asked.minutes if asked.minutes else None
         return cls(min(step_limits, default=None), seconds)
 
     def is_spent(self, progress: Progress) -> bool:

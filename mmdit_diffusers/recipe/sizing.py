@@ -125,8 +125,8 @@ class Planner:
         """About how many the budget pays for."""
         budget = self.config.budget
         limits = []
-        if budget.max_train_minutes:
-            limits.append(60 * budget.max_train_minutes * batch_size / self.step_seconds(size, batch_size))
+        if budget.minutes:
+            limits.append(60 * budget.minutes * batch_size / self.step_seconds(size, batch_size))
         if budget.max_train_steps:
             limits.append(budget.max_train_steps * batch_size)
         if budget.num_train_epochs:
