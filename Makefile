@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint gpu
+.PHONY: train test lint wheels gpu
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,11 +20,15 @@ lint: .venv/installed
 test: lint
 	$(BIN)/pytest -q --numprocesses 2
 
-# On a machine with a GPU, in the Python that is already there. ARTICLE is the path of the article's script, if at hand,
-# and DATA that of MNIST, in place of the bundled digits.
-gpu: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+# What a machine with torch, transformers and accelerate usually still lacks. Fetch these where there is a network.
+WHEELS := diffusers simple-parsing docstring-parser importlib-metadata torch-fidelity
+
+wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest wheels $(WHEELS)
+
+# The tests and benchmarks that need a GPU, in the Python that is already there; see docs/gpu.md.
+gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/runs/site:$(PYTHONPATH)
 gpu:
-	$(PYTHON) -m pytest -q tests/test_cuda.py
-	$(PYTHON) benchmarks/speed.py --output_dir runs/gpu-$$(date +%s) --features pixels $(if $(DATA),--data $(DATA)) \
-		--parts throughput sampling large $(if $(ARTICLE),article_quality) \
-		--peers stock "stock, compiled" $(if $(ARTICLE),article --article $(ARTICLE))
+	$(if $(wildcard wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target runs/site wheels/*.whl)
+	$(PYTHON) benchmarks/gpu.py $(if $(PARTS),--parts $(PARTS)) $(if $(DATA),--data $(DATA)) \
+		$(if $(ARTICLE),--article $(ARTICLE)) $(if $(OUTPUT),--output_dir $(OUTPUT))

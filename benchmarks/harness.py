@@ -61,7 +61,11 @@ def train(output: Path, *extra: object, **flags: Any) -> Usage:
 def progress_of(output: Path, checkpoint: int = -1) -> dict[str, Any]:
     folders = sorted(output.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
     state = json.loads((folders[checkpoint] / "state.json").read_text())
-    return state["progress"] | {"batch_size": state["run"]["recipe"]["batching"]["batch_size"]}
+    return state["progress"]
+
+
+def batch_size_of(output: Path) -> int:
+    return json.loads((output / "run.json").read_text())["recipe"]["batching"]["batch_size"]
 
 
 def import_file(path: Path) -> ModuleType:

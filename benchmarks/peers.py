@@ -99,6 +99,9 @@ def main() -> None:
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         times.append(time.time())
+    if device.type == "cuda":  # the last steps may still be queued
+        torch.cuda.synchronize()
+        times[-1] = time.time()
 
     drawn, steps = [], 100 if args.article else 16
     with torch.no_grad():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import launch, plot, progress_of, report, train
+from harness import batch_size_of, launch, plot, progress_of, report, train
 from scoring import PRECISION, Scorer
 
 PEERS = Path(__file__).with_name("peers.py")
@@ -43,7 +43,7 @@ def run_ours(args: argparse.Namespace, scorer: Scorer, minutes: float, seed: int
     usage = train(folder, train_data_dir=args.data, max_train_minutes=minutes, seed=seed)
     progress = progress_of(folder)
     row = {"who": "ours", "minutes": minutes, "seed": seed, "steps": progress["step"], "seconds": usage.seconds}
-    row |= {"images/s": progress["batch_size"] * progress["step"] / progress["training_seconds"]}
+    row |= {"images/s": batch_size_of(folder) * progress["step"] / progress["training_seconds"]}
     pixels = scorer.draw(folder, euler=True, guidance_scale=1, num_inference_steps=16)
     return row | {"peak MB": max(usage.memory)} | scores(scorer, pixels, folder)
 

@@ -62,5 +62,6 @@ class Scorer:
         pipe = open_pipeline(str(folder), DEVICE)
         if euler:
             pipe.scheduler = FlowMatchEulerDiscreteScheduler.from_config(pipe.scheduler.config)
+            pipe.register_to_config(second_order=False)
         with hardware.autocast(DEVICE, PRECISION):
             return generate_like(pipe, self.data, self.rows, seed=0, **call)

@@ -22,6 +22,8 @@ def main() -> None:
     parser.add_argument("--our_minutes", type=float, nargs="+", default=[2, 4, 8], help="tried until one matches")
     parser.add_argument("--peer_minutes", type=float, default=10)
     parser.add_argument("--article_epochs", type=float, default=100)
+    parser.add_argument("--throughput_steps", type=int, default=50, help="use about 800 on a GPU")
+    parser.add_argument("--sampling_batches", type=int, nargs="+", default=[1, 256])
     parser.add_argument("--large_shape", type=int, nargs=3, default=[1024, 14, 128], help="width, depth, batch")
     parser.add_argument("--seeds", type=int, default=2, help="of ours, at the first of --our_minutes")
     parser.add_argument("--peer_seeds", type=int, default=1)

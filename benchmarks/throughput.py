@@ -1,17 +1,15 @@
 """Images per second, in training and in sampling, beside the peers and the machine's ceiling."""
 
 import argparse
+import gc
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
-from accelerate import Accelerator
 from diffusers import EMAModel, FlowMatchEulerDiscreteScheduler, SD3Transformer2DModel
 from harness import progress_of, report, train
-from mmdit_diffusers.training.optimizer import Optimizer
-from mmdit_diffusers.training.step import Step
 from peers import Stock
 from quality import run_peer
 from scoring import DEVICE, PRECISION, Scorer
@@ -19,7 +17,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mmdit_diffusers import MMDiTPipeline, MMDiTTransformer2DModel, hardware
 from mmdit_diffusers.convert import TUTORIAL_CONFIG
+from mmdit_diffusers.engine.runtime import Runtime
+from mmdit_diffusers.engine.state import TrainState
+from mmdit_diffusers.engine.step import Step
 from mmdit_diffusers.objectives.denoising import Denoising
+from mmdit_diffusers.recipe.defaults import ADAMW, EMA_POWER, MUON
+from mmdit_diffusers.recipe.schema import Optimization
 
 ARTICLE_SHAPE = [256, 8, 4, 64, 8]
 
@@ -34,7 +37,7 @@ def seconds_each(*actions: Callable[[], object]) -> list[float]:
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    for action in actions * (5 if DEVICE.type == "cuda" else 1):
+    for action in actions * (6 if DEVICE.type == "cuda" else 1):  # enough for sampling to record and try its graph
         timed(action)
     rounds, until = [], time.perf_counter() + 10
     while len(rounds) < 3 or time.perf_counter() < until:
@@ -51,7 +54,7 @@ def matrix_ceiling() -> float:
 def throughput(args: argparse.Namespace, scorer: Scorer) -> None:
     """At the article's shape, over the second half of a run. The quality part counts start-up and compiling."""
     on_gpu, folder = DEVICE.type == "cuda", args.output_dir / "ours-throughput"
-    batch, half = (256, 400) if on_gpu else (64, 25)
+    batch, half = 256 if on_gpu else 64, args.throughput_steps // 2
     flags = {"preset": "tutorial", "train_batch_size": batch, "previews": False, "compile": on_gpu}
     usage = train(folder, train_data_dir=args.data, max_train_steps=2 * half, checkpointing_steps=half, **flags)
     middle, end = (
@@ -63,6 +66,7 @@ def throughput(args: argparse.Namespace, scorer: Scorer) -> None:
     for name in args.peers:
         result = run_peer(args, scorer, name, "throughput", False, **flags)
         rows.append({"who": name} | {key: result[key] for key in ("images/s", "peak MB", "compile cache")})
+        report(rows, args.output_dir, "throughput")
 
     model = MMDiTTransformer2DModel.from_pretrained(folder, subfolder="transformer")
     with FlopCounterMode(display=False) as counter, torch.autocast("cpu"):
@@ -92,7 +96,7 @@ def sampling(args: argparse.Namespace, scorer: Scorer) -> None:
             labels = torch.zeros(batch, dtype=torch.long, device=DEVICE)
             x = scheduler.step(stock(x, timestep.expand(batch) / 1000, labels), timestep, x).prev_sample
 
-    for batch in (1, 256):
+    for batch in args.sampling_batches:
         call = {"class_labels": [0] * batch, "num_inference_steps": steps, "output_type": "pt"}
         mine, theirs = seconds_each(partial(ours, **call), partial(stock_loop, batch))
         rows.append(
@@ -104,17 +108,17 @@ def sampling(args: argparse.Namespace, scorer: Scorer) -> None:
 def large(args: argparse.Namespace, scorer: Scorer) -> None:
     """The whole step of a large model, optimizer and EMA included, on 256 image and 77 text tokens of random data."""
     width, depth, batch = args.large_shape
-    accelerator, rows = Accelerator(mixed_precision=PRECISION), []
+    runtime, rows = Runtime(PRECISION), []
     data, text = torch.randn(batch, 16, 32, 32, device=DEVICE), torch.randn(batch, 77, 768, device=DEVICE)
     inputs = {"data": data, "noise": torch.randn_like(data), "timestep": 1000 * torch.rand(batch, device=DEVICE)}
 
     def ours() -> Callable[[], object]:
         model = MMDiTTransformer2DModel(32, 16, 2, depth, width // 64, text_dim=768, qk_norm=True).to(DEVICE)
-        optimizer = Optimizer(model, muon=True, muon_dtype=torch.bfloat16 if PRECISION == "bf16" else torch.float32)
+        state = TrainState(model, Optimization(ADAMW, MUON, max_grad_norm=1.0, ema_power=EMA_POWER), DEVICE, PRECISION)
         if DEVICE.type == "cuda":
             model.compile_repeated_blocks()
-        step = Step(accelerator, model, Denoising(model.noise_levels, flow=True), optimizer)
-        return lambda: step(inputs | {"encoder_hidden_states": text})
+        step = Step(state, model, Denoising(model), runtime, passes=1)
+        return lambda: step(inputs | {"encoder_hidden_states": text}, 1e-4)
 
     def stock() -> Callable[[], object]:
         model = SD3Transformer2DModel(
@@ -126,7 +130,7 @@ def large(args: argparse.Namespace, scorer: Scorer) -> None:
         )
 
         def step() -> None:
-            with accelerator.autocast():
+            with runtime.autocast():
                 prediction = model(data, text, text.mean(1), inputs["timestep"]).sample
             torch.nn.functional.mse_loss(prediction.float(), inputs["noise"]).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -138,7 +142,7 @@ def large(args: argparse.Namespace, scorer: Scorer) -> None:
 
     flops, ceiling = 6 * batch * depth * 333 * (12 * width**2 + 2 * 333 * width), matrix_ceiling()
     for build in (ours, stock):
-        accelerator.free_memory()
+        gc.collect()
         if DEVICE.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
         (seconds,) = seconds_each(build())
@@ -146,4 +150,4 @@ def large(args: argparse.Namespace, scorer: Scorer) -> None:
         rows[-1]["% of measured ceiling"] = 100 * flops / seconds / ceiling
         if DEVICE.type == "cuda":
             rows[-1]["peak GPU MB"] = torch.cuda.max_memory_allocated() / 1e6
-    report(rows, args.output_dir, "large")
+        report(rows, args.output_dir, "large")
