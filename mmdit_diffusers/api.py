@@ -22,6 +22,7 @@ from .engine.budget import Budget
 from .engine.checkpoint import Checkpoint, Run
 from .engine.copy_check import CopyCheck
 from .engine.display import open_display
+from .engine.endings import copies_lines, early_ending
 from .engine.fast_paths import build_step
 from .engine.loop import Intervals, run_loop
 from .engine.monitor import Monitor
@@ -35,12 +36,12 @@ from .engine.signals import deferring_signals
 from .engine.state import TrainState
 from .engine.trackers import choose_trackers, start_tracker
 from .engine.validation import Validation, split_held_out
+from .engine.watch import Watch
 from .errors import UserError
 from .hardware import is_out_of_memory
 from .hub.uploads import Uploads
 from .inputs import Inputs, load_inputs
 from .pipeline import MMDiTPipeline
-from .pipeline_mmdit import MOST_COPIES, copies_too_much, folder_copies
 from .pretrained import hub_id
 from .recipe.defaults import choose_recipe
 from .recipe.schema import Batching
@@ -114,7 +115,8 @@ def run_training(config: TrainConfig, runtime: Runtime, started_at: float, data:
         if start and job.budget.is_spent(start.progress):
             steps = start.progress.step
             runtime.on_main(lambda: folder.publish(start.folder, steps))  # a kill may have come just before that
-            runtime.say(f"This run is already finished, at step {steps}. A longer budget extends it.")
+            remedy = early_ending(job.budget, start.progress) or "A longer budget extends it."
+            runtime.say(f"This run is already finished, at step {steps}. {remedy}")
         else:
             steps, stop_signal = fit(job, start)
             if stop_signal:
@@ -151,7 +153,8 @@ def open_job(
     uploads = Uploads(config.hub, folder.path, runtime.say)
     runtime.on_main(lambda: uploads.prepare(run.id))
     runtime.on_main(lambda: folder.begin(run))
-    budget = Budget.of(config.budget, len(inputs.data), batch_size)
+    overfitting = None if config.hub.allow_copies else run.recipe.overfitting
+    budget = Budget.of(config.budget, len(inputs.data), batch_size, overfitting)
     is_bundled = source is None and not config.data.dataset_name
     dataset_id = "mnist" if is_bundled else hub_id(config.data.dataset_name)
     return Job(config, runtime, inputs, run, budget, folder, uploads, trackers, dataset_id, started_at), start
@@ -170,18 +173,18 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
     source = build_source(samples, recipe.batching, runtime)
     runtime.wait_for_all()  # for slower caches
 
-    state = TrainState(task.model, recipe.optimization, runtime.device, runtime.precision)
+    state = TrainState(task.model, recipe.optimization, runtime.device, runtime.precision, recipe.guide)
     if start:
         state.restore(start, runtime)
         runtime.say(f"Resuming from {start.folder}, at step {state.progress.step}.")
     runtime.say(f"Model: {describe_size(task)}; {recipe.summary()}")
     runtime.say(f"Device: {runtime.describe()}, mixed precision {runtime.precision}")
-    trial_batches = [task.objective.draw(*source.batch(index)) for index in range(2)]
+    trial_batches = [task.draw(*source.batch(index)) for index in range(2)]
     step = build_step(config, task, state, runtime, job.budget, trial_batches)
     observer = build_observer(job, task, state, held_out, len(source.share) // step.passes)
 
     progress = state.progress
-    batches = itertools.starmap(task.objective.draw, source.batches(progress.step))
+    batches = itertools.starmap(task.draw, source.batches(progress.step))
     intervals = Intervals(config.output.checkpointing_steps, config.output.validation_steps)
     [progress.seconds] = runtime.largest(progress.seconds + time.time() - job.started_at)
     with deferring_signals() as stop, contextlib.closing(observer.monitor):
@@ -190,16 +193,15 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
         observer.monitor.display.note(f"Stopped at step {progress.step}. Run the same command to carry on.")
     else:
         runtime.say(f"Trained {progress.step:,} steps in {progress.seconds / 60:.1f} minutes.")
+        if reason := early_ending(job.budget, progress):
+            runtime.say(reason)
     return progress.step, stop_signal
 
 
 def conclude(job: Job) -> None:
     folder = job.folder.path
-    copies = folder_copies(folder)
-    if copies and copies["share"] is not None:
-        job.runtime.say(f"Copies of training images: {copies['share']:.1%} of {copies['samples']:,} samples.")
-        if copies_too_much(copies["share"]) and not job.config.hub.allow_copies:
-            job.runtime.say(f"That is over {MOST_COPIES:.0%}, so it will not be made public without --allow_copies.")
+    for line in copies_lines(folder, job.config.hub.allow_copies):
+        job.runtime.say(line)
     if picture := job.folder.latest_picture():
         job.runtime.say(f"Samples: {picture}")
     job.runtime.say(f"{'Autoencoder' if job.run.recipe.autoencoding else 'Pipeline'}: {folder}")
@@ -245,8 +247,11 @@ def build_observer(job: Job, task: Task, state: TrainState, held_out: Samples | 
     copy_check = None
     if task.draws_new_pictures and runtime.is_main:
         copy_check = CopyCheck(task, job.inputs.data, runtime.device)
+    watch = None
+    if copy_check and job.budget.overfitting:
+        watch = Watch(job.budget.overfitting, copy_check, state)
     saver = Saver(task, state, job.folder, provenance, display, copy_check, output.previews)
-    return RunObserver(state, monitor, validation, saver, job.uploads)
+    return RunObserver(state, monitor, validation, watch, saver, job.uploads)
 
 
 def check_global_batch(batch_size: int, asked: OptimizationConfig, runtime: Runtime) -> None:

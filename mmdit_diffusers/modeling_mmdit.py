@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,8 @@ FORMAT_VERSION = 2
 MOST_PATCHES_A_SIDE = 256
 MOST_EXPLICIT_SCORES = 2**26
 LOG_STD_RANGE = (-4.0, 2.0)  # relative to `data_std`; for pixels, the least is about one grey level
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
 class ModelError(ValueError):
@@ -123,7 +125,7 @@ def perceptron(inputs: int, hidden: int, outputs: int, activation: nn.Module) ->
     return nn.Sequential(nn.Linear(inputs, hidden), activation, nn.Linear(hidden, outputs))
 
 
-def zeroed(layer: nn.Linear | nn.Conv2d) -> nn.Module:
+def zeroed(layer: Layer) -> Layer:
     """adaLN-Zero: with its modulation at zero a block starts as the identity, and the model's output at zero."""
     for weight in layer.parameters():
         nn.init.zeros_(weight)
@@ -474,6 +476,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             self.head = DetailHead(width, conv_channels, 2 * in_channels if gaussian_head else in_channels, stride)
         else:
             zeroed(self.output)
+        # The trainer sets this, to say how each image was augmented. It has no bias, so sampling does without it.
+        self.augmentation_projection: nn.Linear | None = None
         self.gradient_checkpointing = False
 
     def check_config(self) -> None:
@@ -652,6 +656,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         low_resolution: Tensor | None = None,
         jump: Tensor | None = None,
         return_dict: bool = True,
+        augmentation: Tensor | None = None,
     ) -> Transformer2DModelOutput | tuple[Tensor]:
         """`hidden_states` is (B, C, H, W), and the result has its shape and dtype. `timestep` is 1000 for noise."""
         noisy = hidden_states.float()
@@ -660,6 +665,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         text_mask = None if encoder_attention_mask is None else encoder_attention_mask.bool()
 
         condition = self.embed_time(timestep, jump, dtype)
+        if self.augmentation_projection and augmentation is not None:
+            condition = condition + self.augmentation_projection(augmentation.to(dtype))
         if self.config.text_dim:
             condition, tokens = self.embed_text(condition, encoder_hidden_states, text_mask, pooled_projections)
         else:

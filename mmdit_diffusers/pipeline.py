@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from torch import Tensor, nn
@@ -20,9 +21,9 @@ from .hardware import efficient_batch
 from .hub import card
 from .hub.files import DOWNLOAD_PATTERNS, shared_pictures
 from .hub.push import Repo
-from .pipeline_mmdit import INDEX, Json, logger, pipeline_files, read_record
+from .pipeline_mmdit import INDEX, Json, ModelCall, logger, pipeline_files, read_record
 from .pretrained import load_whole
-from .replay import ModelCall, Replayer, is_plain
+from .replay import Replayer, is_plain
 
 DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 # Stock classes of the right kind only. transformers' Auto classes would offer to run the repo's code.
@@ -90,15 +91,15 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
     source_folder: Path | None = None  # as it was named, or the snapshot of a Hub id
     cuda_graphs: bool | None = None  # by default they are used if they pass a trial; with True they must
 
-    def _model_call(self) -> ModelCall:
-        call = super()._model_call()
-        if not is_plain(self.transformer):
+    def _model_call(self, model: ModelMixin) -> ModelCall:
+        call = super()._model_call(model)
+        if not is_plain(model):
             return call
-        if not graphs.has_graphs(self.transformer.device):
-            return in_slices(call, self.transformer)
+        if not graphs.has_graphs(model.device):
+            return in_slices(call, model)
         if self.cuda_graphs is False:
             return call
-        return one_at_a_time(Replayer(call, self.transformer, required=bool(self.cuda_graphs)))
+        return one_at_a_time(Replayer(call, model, required=bool(self.cuda_graphs)))
 
     @classmethod
     def download(cls, pretrained_model_name: str, **kwargs: Any) -> str:
@@ -117,7 +118,10 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
         index = result[0] if isinstance(result, tuple) else result
         check_index(index)
         index["_class_name"] = cls.__name__
-        index["transformer"] = [modeling_mmdit.__name__, "MMDiTTransformer2DModel"]
+        for name in pipeline_mmdit.TRANSFORMERS:
+            library, _ = index.get(name, (None, None))
+            if library is not None:
+                index[name] = [modeling_mmdit.__name__, "MMDiTTransformer2DModel"]
         return result
 
     @classmethod

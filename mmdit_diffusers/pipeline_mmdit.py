@@ -36,13 +36,16 @@ from PIL import Image, ImageOps
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 MOST_STEPS = 1000
 MOST_GUIDANCE = 100
 VAE_SLICE_PIXELS = 2**17
 UPSAMPLER_NOISE = 0.1
 MOST_COPIES = 0.02  # the share of a model's samples that may be copies of training images
+
+TRANSFORMERS = ("transformer", "guide")  # the components that are an MMDiT
+MODELS = (*TRANSFORMERS, "vae", "text_encoder")
 
 INDEX = "model_index.json"
 ADAPTER = "pytorch_lora_weights.safetensors"
@@ -54,6 +57,7 @@ COPIES_METRIC = "Copies of training images"
 
 Json = dict[str, Any]
 Conditioning = dict[str, Tensor]  # keyed by the transformer's argument names
+ModelCall = Callable[..., Tensor]  # of the transformer's arguments, by name
 Generators = torch.Generator | list[torch.Generator] | None
 Labels = int | str | Sequence[int | str] | Tensor | np.ndarray
 StepCallback = Callable[["MMDiTPipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
@@ -473,7 +477,7 @@ def without_idle_mask(conditioning: Conditioning) -> Conditioning:
 
 @dataclass
 class Guidance:
-    """Classifier-free guidance (Ho and Salimans 2022), at some noise levels only (Kynkäänniemi et al. 2024)."""
+    """Steering away from a worse prediction (Ho and Salimans 2022), at some noise levels (Kynkäänniemi et al. 2024)."""
 
     scale: float
     interval: Sequence[float]  # of timestep / 1000
@@ -493,12 +497,28 @@ class Guidance:
         return self.is_on and low <= timestep / 1000 <= high
 
 
+class Extrapolator:
+    """Makes Euler's steps second order at no cost (Adams-Bashforth): it hands them the velocity at their middle."""
+
+    def __init__(self, sigmas: Tensor) -> None:
+        self.step_sizes = sigmas.diff().tolist()
+        self.previous: Tensor | None = None
+
+    def __call__(self, velocity: Tensor, index: int) -> Tensor:
+        previous = self.previous
+        self.previous = velocity
+        if previous is None:
+            return velocity
+        return velocity + (velocity - previous) * self.step_sizes[index] / (2 * self.step_sizes[index - 1])
+
+
 class Predictor:
     """The model as the sampling loop sees it, with its conditioning and guidance inside. Each call has its own."""
 
     def __init__(
         self,
-        model: Callable[..., Tensor],
+        model: ModelCall,
+        guide: ModelCall | None,
         timesteps: Tensor,
         positive: Conditioning,
         negative: Conditioning,
@@ -506,27 +526,36 @@ class Predictor:
         takes_jump: bool,
     ) -> None:
         self.model = model
+        self.guide = guide
         self.timesteps = timesteps
         self.host_timesteps = [*timesteps.tolist(), 0.0]  # reading them at each step would wait for the device
         self.guidance = guidance
         self.takes_jump = takes_jump
         self.positive = without_idle_mask(positive)
         self.both: Conditioning | None = None
-        if negative:
+        if guide:
+            self.negative = without_idle_mask(positive | negative)
+            self.negative.pop("class_labels", None)  # which leaves its own null label, whatever classes were added
+        elif negative:
             self.both = without_idle_mask(join(positive, positive | negative))
 
     def __call__(self, latents: Tensor, index: int) -> Tensor:
         """The prediction for `latents` (B, C, H, W) at the step with this index."""
-        if self.both is None or not self.guidance.applies_at(self.host_timesteps[index]):
-            return self.evaluate(latents, index, self.positive)
-        positive, negative = self.evaluate(torch.cat([latents, latents]), index, self.both).chunk(2)
+        is_guided = self.guidance.applies_at(self.host_timesteps[index])
+        if is_guided and self.guide:
+            positive = self.evaluate(self.model, latents, index, self.positive)
+            negative = self.evaluate(self.guide, latents, index, self.negative)
+        elif is_guided and self.both:
+            positive, negative = self.evaluate(self.model, torch.cat([latents, latents]), index, self.both).chunk(2)
+        else:
+            return self.evaluate(self.model, latents, index, self.positive)
         return negative.lerp(positive, self.guidance.scale)
 
-    def evaluate(self, latents: Tensor, index: int, conditioning: Conditioning) -> Tensor:
+    def evaluate(self, model: ModelCall, latents: Tensor, index: int, conditioning: Conditioning) -> Tensor:
         times = {"timestep": self.timesteps[index].float().expand(len(latents))}
         if self.takes_jump:
             times["jump"] = times["timestep"] - self.host_timesteps[index + 1]
-        return self.model(hidden_states=latents, **times, **conditioning)
+        return model(hidden_states=latents, **times, **conditioning)
 
 
 @dataclass
@@ -593,11 +622,13 @@ def variant_of(name: str) -> str | None:
 def is_pipeline_file(name: str) -> bool:
     """Whether saving a pipeline can write a file with this path, which is relative and has forward slashes."""
     component, _, file = name.rpartition("/")
-    if component in ("transformer", "vae", "text_encoder") and (file == "config.json" or variant_of(file) is not None):
+    if component in MODELS and (file == "config.json" or variant_of(file) is not None):
         return True
     if component == "tokenizer":
         return file in TOKENIZER_FILES
-    return name in (INDEX, "pipeline_mmdit.py", "transformer/modeling_mmdit.py", "scheduler/scheduler_config.json")
+    if component in TRANSFORMERS:
+        return file == "modeling_mmdit.py"
+    return name in (INDEX, "pipeline_mmdit.py", "scheduler/scheduler_config.json")
 
 
 def pipeline_files(folder: Path) -> list[str]:
@@ -1041,11 +1072,13 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     """Draws images with an MMDiT, from classes, prompts or nothing, in pixels or in a VAE's latents.
 
     `num_inference_steps` and `guidance_scale` are the defaults of a call. `training` holds the facts for the card.
+    `guide` is a weaker model of the same data, which guidance then steers away from (Karras et al. 2024). With
+    `second_order`, the Euler scheduler is given velocities that are extrapolated from the step before.
     """
 
     scheduler: SchedulerMixin
     model_cpu_offload_seq = "text_encoder->transformer->vae"
-    _optional_components: ClassVar = ["vae", "text_encoder", "tokenizer"]
+    _optional_components: ClassVar = ["vae", "text_encoder", "tokenizer", "guide"]
     _callback_tensor_inputs: ClassVar = ["latents", "prediction"]
 
     def __init__(
@@ -1060,6 +1093,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         max_sequence_length: int = 77,
         training: dict | None = None,
         format_version: int = FORMAT_VERSION,
+        guide: ModelMixin | None = None,
+        second_order: bool = False,
     ) -> None:
         super().__init__()
         if format_version > FORMAT_VERSION:
@@ -1067,7 +1102,12 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         if vae is not None and not hasattr(vae, "_hf_hook") and any(weight.is_meta for weight in vae.parameters()):
             raise PipelineError("Some of the vae's weights are missing from its file.")
         self.register_modules(
-            transformer=transformer, scheduler=scheduler, vae=vae, text_encoder=text_encoder, tokenizer=tokenizer
+            transformer=transformer,
+            scheduler=scheduler,
+            vae=vae,
+            text_encoder=text_encoder,
+            tokenizer=tokenizer,
+            guide=guide,
         )
         self.register_to_config(
             num_inference_steps=num_inference_steps,
@@ -1075,6 +1115,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             max_sequence_length=max_sequence_length,
             training=training,
             format_version=format_version,
+            second_order=second_order,
         )
         self._adapters = {}
         self._interrupted: dict[int, bool] = {}  # for each thread that is sampling
@@ -1254,8 +1295,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             first = edit.first_step(steps, strength) * scheduler.order
         start = edit.noised(scheduler.timesteps[first]) if edit and first else noise
 
-        takes_jump = self.transformer.config.jump_embedding
-        predict = Predictor(self._model_call(), scheduler.timesteps, positive, negative, guidance, takes_jump)
+        predict = self._predictor(scheduler.timesteps, positive, negative, guidance)
         result = self._denoise(predict, scheduler, start, first, edit, generator, on_step_end)
         images = self._output(result, edit, output_type)
         self.maybe_free_model_hooks()
@@ -1414,8 +1454,22 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             edit.keep = F.max_pool2d(edit.redraw.float(), vae_factor(self.vae)) == 0
         return edit
 
-    def _model_call(self) -> Callable[..., Tensor]:
-        return lambda hidden_states, **inputs: self.transformer(hidden_states, **inputs, return_dict=False)[0]
+    def _model_call(self, model: ModelMixin) -> ModelCall:
+        return lambda hidden_states, **inputs: model(hidden_states, **inputs, return_dict=False)[0]
+
+    def _predictor(
+        self, timesteps: Tensor, positive: Conditioning, negative: Conditioning, guidance: Guidance
+    ) -> Predictor:
+        model = self._model_call(self.transformer)
+        guide = None if self.guide is None else self._model_call(self.guide)
+        return Predictor(model, guide, timesteps, positive, negative, guidance, self.transformer.config.jump_embedding)
+
+    def _extrapolator(self, scheduler: SchedulerMixin) -> Extrapolator | None:
+        """The other schedulers have their own higher orders, and a distilled model's jumps need none."""
+        is_euler = type(scheduler).__name__ == "FlowMatchEulerDiscreteScheduler"
+        if self.config.second_order and is_euler and not self.transformer.config.jump_embedding:
+            return Extrapolator(scheduler.sigmas)
+        return None
 
     def _denoise(
         self,
@@ -1433,11 +1487,13 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             scheduler.set_begin_index(first)
         offered = {"generator": generator, "use_clipped_model_output": True, "return_dict": False}
         options = {key: offered[key] for key in inspect.signature(scheduler.step).parameters if key in offered}
+        extrapolate = self._extrapolator(scheduler)
         self._interrupted[threading.get_ident()] = False
         try:
             for index in self.progress_bar(range(first, len(timesteps))):
                 prediction = predict(latents, index)
-                latents = scheduler.step(prediction, timesteps[index], latents, **options)[0]
+                direction = extrapolate(prediction, index) if extrapolate else prediction
+                latents = scheduler.step(direction, timesteps[index], latents, **options)[0]
                 if edit:
                     latents = edit.restore_latents(latents, timesteps[index + 1 :])
                 latents = on_step_end(index - first, timesteps[index], latents, prediction)
@@ -1490,7 +1546,10 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         """Point the index at the two source files in the folder, so that it loads with diffusers alone."""
         index = json.loads(super().to_json_string())
         index["_class_name"] = ["pipeline_mmdit", "MMDiTPipeline"]
-        index["transformer"] = ["modeling_mmdit", "MMDiTTransformer2DModel"]
+        index["format_version"] = FORMAT_VERSION
+        for name in TRANSFORMERS:
+            if getattr(self, name) is not None:
+                index[name] = ["modeling_mmdit", "MMDiTTransformer2DModel"]
         index["training"] = shareable(index["training"])
         return json.dumps(index, indent=2) + "\n"
 

@@ -1,7 +1,7 @@
 """Replaying the model calls of sampling as CUDA graphs."""
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from . import modeling_mmdit
 from .errors import UserError
 from .graphs import Graph
-from .pipeline_mmdit import logger
+from .pipeline_mmdit import ModelCall, logger
 from .trials import check_agreement, reason_of
-
-ModelCall = Callable[..., Tensor]
 
 RECORD_AFTER = 12  # calls with one shape; a single picture would not win back the recording
 MOST_RECORDINGS = 4

@@ -99,12 +99,12 @@ def kind(request):
     """The flags of each kind of run."""
     get = request.getfixturevalue
     return {
-        "classes": lambda: {"random_flip": True},
+        "classes": lambda: {"random_flip": True, "augment": 0.5},
         "ddpm": lambda: {"objective": "ddpm"},
         "text": lambda: {"train_data_dir": get("captioned"), "text_encoder": get("t5")},
-        "latents": lambda: {"vae": get("vae"), "random_flip": True},
+        "latents": lambda: {"vae": get("vae"), "random_flip": True, "augment": 0.5},
         "upsampler": lambda: {"upsample_from": 4},
         "vae": lambda: {"objective": "vae"},
         "distilled": lambda: {"distill_from": get("trained")},
-        "lora": lambda: {"pretrained_model_name_or_path": get("trained"), "rank": 2},
+        "lora": lambda: {"pretrained_model_name_or_path": get("trained"), "rank": 2, "augment": 0.5},
     }[request.param]()

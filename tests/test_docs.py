@@ -46,7 +46,7 @@ def test_commands_and_snippets_run(page, project, monkeypatch):
     scope, before = {}, set(project.rglob("*"))
     for language, text in blocks(page):
         if language == "python":
-            exec(text, scope)
+            exec(re.sub(r"max_train_minutes=\d+", "max_train_steps=2, train_batch_size=4", text), scope)
             continue
         text = re.sub(r"--max_train_minutes \d+", "--max_train_steps 2 --train_batch_size 4 --previews false", text)
         text = text.replace("accelerate launch train_accelerate.py", "mmdit train").replace("2000", "16")

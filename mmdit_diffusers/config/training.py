@@ -132,6 +132,9 @@ class OptimizationConfig(Section):
     condition_dropout: float = 0.1
     # Mirror half of the images.
     random_flip: bool = False
+    # How often an image is zoomed, turned, shifted and tinted, from 0 to 1. The model is told, so that samples are
+    # not. Default: from the number of passes over the data.
+    augment: float | None = None
     # Decides the initial weights, the data order and the noise.
     seed: int = 0
 
@@ -139,7 +142,7 @@ class OptimizationConfig(Section):
         super().__post_init__()
         check_range(self, "learning_rate max_grad_norm", 0, above=True)
         check_range(self, "train_batch_size gradient_accumulation_steps", 1)
-        check_range(self, "condition_dropout", 0, 1)
+        check_range(self, "condition_dropout augment", 0, 1)
         check_range(self, "seed", 0, 2**63)
 
 
@@ -205,6 +208,11 @@ class TrainConfig:
     device: DeviceConfig = field(default_factory=DeviceConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     hub: HubConfig = field(default_factory=HubConfig)
+
+    def __post_init__(self) -> None:
+        draws_by_itself = not (self.model.objective == "vae" or self.model.distill_from or self.model.upsample_from)
+        if self.optimization.augment and not draws_by_itself:
+            raise UserError("--augment does not apply to an autoencoder, an upsampler or distillation; leave it out.")
 
     @classmethod
     def sections(cls) -> dict[str, type]:

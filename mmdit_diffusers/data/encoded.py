@@ -4,23 +4,23 @@ import hashlib
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from diffusers import ModelMixin
 from filelock import FileLock
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..errors import UserError
-from ..pipeline_mmdit import VAE_SLICE_PIXELS, encode_images, vae_factor
+from ..pipeline_mmdit import VAE_SLICE_PIXELS, MMDiTPipeline, encode_images, vae_factor
 from ..storage import digest_values
 from .cache import Dataset
 
 CAPTIONS_AT_ONCE = 64
 
 
-def digest_model(model: Any) -> str:
+def digest_model(model: ModelMixin) -> str:
     """Identifies a model by its weights and settings, since a name can come to mean other weights."""
     digest = hashlib.sha256()
     for tensor in nn.Module.state_dict(model).values():
@@ -68,7 +68,7 @@ def fill(
     return np.memmap(path, np.float16, "r", shape=shape)
 
 
-def cached_latents(data: Dataset, vae: Any, mirrored: bool, precision: str) -> np.ndarray:
+def cached_latents(data: Dataset, vae: ModelMixin, mirrored: bool, precision: str) -> np.ndarray:
     """(N, 1 or 2, C, h, w): the second of each pair is that of the mirrored image."""
     count, height, width, _ = data.shape
     images, factor, length = data.images, vae_factor(vae), max(1, VAE_SLICE_PIXELS // (height * width))
@@ -82,7 +82,7 @@ def cached_latents(data: Dataset, vae: Any, mirrored: bool, precision: str) -> n
     return fill(path, shape, [*range(length, count, length), count], compute, "latents")
 
 
-def cached_text(data: Dataset, pipe: Any) -> tuple[np.ndarray, np.ndarray, int]:
+def cached_text(data: Dataset, pipe: MMDiTPipeline) -> tuple[np.ndarray, np.ndarray, int]:
     """All distinct captions' tokens end to end, where each starts, and how many were cut.
 
     The empty caption, which guidance needs, comes last.

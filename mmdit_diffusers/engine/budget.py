@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from ..config.training import BudgetConfig
-from ..recipe.schema import Schedule
+from ..recipe.schema import Overfitting, Schedule
 
 LEAST_TRAINING_SHARE = 0.25  # of a time budget, however long starting took
 
@@ -20,9 +20,21 @@ class Progress:
     saving_seconds: float = 0.0  # of those, on checkpoints and previews
     spent_budget: float = 0.0  # the time budget that it ran to the end of
     skipped_steps: int = 0
+    kept_step: int = 0  # the latest at which the model was found not to copy
+    copying_step: int = 0  # the one at which it was found to
     losses: list[list[float]] = field(default_factory=list)  # step, loss
     validation: list[dict[str, float]] = field(default_factory=list)
     scaler: dict[str, float] = field(default_factory=dict)  # in fp16
+
+    @property
+    def has_begun_copying(self) -> bool:
+        """At this very step. A run that is told to train on leaves that behind."""
+        return 0 < self.copying_step == self.step
+
+    @property
+    def falls_back(self) -> bool:
+        """Whether users get the model of `kept_step`."""
+        return self.has_begun_copying and self.kept_step > 0
 
 
 @dataclass
@@ -31,22 +43,29 @@ class Budget:
 
     steps: int | None
     seconds: float | None
+    overfitting: Overfitting | None = None  # None trains on regardless
     reserve: float = 0.0  # seconds for the last save
 
     @classmethod
-    def of(cls, asked: BudgetConfig, samples: int, batch_size: int) -> Self:
-        step_limits = []
+    def of(cls, asked: BudgetConfig, samples: int, batch_size: int, overfitting: Overfitting | None) -> Self:
+        step_limits = [overfitting.most_steps] if overfitting else []
         if asked.max_train_steps:
             step_limits.append(asked.max_train_steps)
         if asked.num_train_epochs:
             step_limits.append(math.ceil(asked.num_train_epochs * samples / batch_size))
         seconds = 60 * asked.minutes if asked.minutes else None
-        return cls(min(step_limits, default=None), seconds)
+        return cls(min(step_limits, default=None), seconds, overfitting)
 
     def is_spent(self, progress: Progress) -> bool:
         by_steps = self.steps is not None and progress.step >= self.steps
         by_time = self.seconds is not None and progress.spent_budget >= self.seconds
-        return by_steps or by_time
+        return by_steps or by_time or self.is_ended_by_copies(progress)
+
+    def is_ended_by_copies(self, progress: Progress) -> bool:
+        return self.overfitting is not None and progress.has_begun_copying
+
+    def is_ended_by_passes(self, progress: Progress) -> bool:
+        return self.overfitting is not None and progress.step >= self.overfitting.most_steps
 
     def seconds_left(self, progress: Progress) -> float:
         if self.seconds is None:

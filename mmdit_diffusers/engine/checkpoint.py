@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..hub import card
-from ..recipe.migration import recipe_from_plan
+from ..recipe.migration import current_settings, recipe_from_plan
 from ..recipe.schema import Recipe
 from ..storage import Json, digest_file, digest_values, read_json, write_json
 from .budget import Progress
@@ -37,7 +37,7 @@ class Run:
     def from_dict(cls, stored: Mapping[str, Json], format_version: int) -> Self:
         if format_version < 3:
             recipe = recipe_from_plan(stored["plan"], stored["settings"])
-            return cls(digest_values(stored["settings"], stored["plan"]), stored["settings"], recipe)
+            return cls(digest_values(stored["settings"], stored["plan"]), current_settings(stored["settings"]), recipe)
         return cls(stored["id"], stored["settings"], Recipe.from_dict(stored["recipe"]))
 
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 import torch
-from torch import nn
 
 from ..data.cache import Dataset
 from ..evaluation.copies import COPY_RATIO, CopyDetector
 from ..pipeline_mmdit import Copies, copies_too_much
 from ..tasks import Task
 from ..tasks.preview import Preview
+from ..tasks.trained import Trained
 
 LEAST_SAMPLES = 16
 ROUTINE_SAMPLES = 32
@@ -25,13 +25,16 @@ class CopyCheck:
         self.data = data
         self.detector = CopyDetector(data.images, device)
 
-    def sample_count(self, trained_images: int, is_final: bool) -> int:
+    def affordable(self, count: int) -> int:
         _, height, width, _ = self.data.shape
-        wanted = FINAL_SAMPLES if is_final else ROUTINE_SAMPLES
-        affordable = min(trained_images // TRAINED_IMAGES_A_SAMPLE, MOST_PIXELS // (height * width))
-        return max(LEAST_SAMPLES, min(wanted, affordable))
+        return max(LEAST_SAMPLES, min(count, MOST_PIXELS // (height * width)))
 
-    def measure(self, trained: nn.Module, count: int, preview: Preview | None = None) -> Copies:
+    def sample_count(self, trained_images: int, is_final: bool) -> int:
+        """For a checkpoint."""
+        wanted = FINAL_SAMPLES if is_final else ROUTINE_SAMPLES
+        return self.affordable(min(wanted, trained_images // TRAINED_IMAGES_A_SAMPLE))
+
+    def measure(self, trained: Trained, count: int, preview: Preview | None = None) -> Copies:
         """On at least `count` samples for the data's own conditions. A preview's count among them if they are such."""
         samples = preview.images if preview and preview.follows_data else self.data.images[:0]
         if len(samples) < count:

@@ -14,6 +14,7 @@ from .budget import Budget, Progress, learning_rate
 from .runtime import Runtime
 from .signals import StopRequest
 from .step import Step, StepReport
+from .watch import is_due
 
 REPORT_EVERY = 10  # steps; the only moments at which the host waits for the device
 MOST_FAILURES = 30  # in a row; fp16's scaler can need 16 to find its range
@@ -30,6 +31,8 @@ class Observer(Protocol):
     def record(self, report: StepReport) -> None: ...
 
     def validate(self) -> None: ...
+
+    def finds_copies(self) -> bool: ...
 
     def save(self, finished: bool, in_a_hurry: bool) -> None: ...
 
@@ -92,6 +95,14 @@ def run_loop(
         step(batch, learning_rate(schedule, budget, progress))
         elapsed, signal = runtime.largest(clock.read(), stop.signal)
         clock.advance_to(elapsed)
+        if step.state.guide:
+            step.state.guide.update(progress.step, budget.share(progress))
+
+        if budget.overfitting and is_due(budget.overfitting, progress.step, is_last=budget.is_spent(progress)):
+            if runtime.on_main(observer.finds_copies):
+                progress.copying_step = progress.step
+            else:
+                progress.kept_step = progress.step
 
         finished = budget.is_spent(progress)
         validating = is_multiple(progress.step, intervals.validation_steps) and not signal

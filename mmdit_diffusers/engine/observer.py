@@ -8,6 +8,7 @@ from .saving import Saver
 from .state import TrainState
 from .step import StepReport
 from .validation import Validation
+from .watch import Watch
 
 
 @dataclass
@@ -15,6 +16,7 @@ class RunObserver:
     state: TrainState
     monitor: Monitor
     validation: Validation | None
+    watch: Watch | None
     saver: Saver
     uploads: Uploads
 
@@ -26,7 +28,11 @@ class RunObserver:
 
     def validate(self) -> None:
         assert self.validation is not None
-        self.monitor.record_validation(self.validation.measure(self.state.ema.model))
+        self.monitor.record_validation(self.validation.measure(self.state.trained()))
+
+    def finds_copies(self) -> bool:
+        assert self.watch is not None
+        return self.watch.finds_copies()
 
     def save(self, finished: bool, in_a_hurry: bool) -> None:
         checkpoint = self.saver.save(finished, in_a_hurry)

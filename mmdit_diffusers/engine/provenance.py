@@ -47,6 +47,8 @@ class Provenance:
             ["Seed", recipe.batching.seed],
             ["Compute", f"{progress.seconds / 60:.1f} minutes on {self.runtime.describe()}"],
         ]
+        if progress.falls_back:
+            facts.append(["Weights", f"of step {progress.kept_step:,}, before it began to copy"])
         record = self.constant | {"facts": facts}
         if copies:
             record["copies"] = worst_copies(copies, self.base_copies)

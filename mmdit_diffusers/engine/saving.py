@@ -11,6 +11,7 @@ from ..pipeline_mmdit import Copies
 from ..storage import atomically
 from ..tasks import Task
 from ..tasks.preview import Preview
+from ..tasks.trained import Trained
 from .copy_check import CopyCheck
 from .display import Display
 from .monitor import plot_losses
@@ -33,14 +34,15 @@ class Saver:
         """After a signal there are only seconds left, and none for drawing."""
         progress = self.state.progress
         progress.scaler = self.state.scaler.state_dict()
+        trained = self.state.trained()
         copies = Copies(share=None, samples=0) if self.copy_check else None
         public_preview = None
         if not in_a_hurry:
             with self.saving_regardless():
-                copies, public_preview = self.draw(is_final)
+                copies, public_preview = self.draw(trained, is_final)
 
         def export(target: Path) -> None:
-            self.task.export(self.state.ema.model, target, self.provenance.record(progress, copies))
+            self.task.export(trained, target, self.provenance.record(progress, copies))
             if progress.losses and not in_a_hurry:
                 plot_losses(progress, target / card.LOSS_PLOT)
             if public_preview:
@@ -51,9 +53,8 @@ class Saver:
         self.folder.publish(checkpoint, progress.step)
         return checkpoint
 
-    def draw(self, is_final: bool) -> tuple[Copies | None, Preview | None]:
+    def draw(self, trained: Trained, is_final: bool) -> tuple[Copies | None, Preview | None]:
         """The share of copies, and the part of the preview that may go into the card."""
-        trained = self.state.ema.model
         step = self.state.progress.step
         preview = None
         if self.previews:

@@ -10,7 +10,7 @@ from ..inputs import Inputs
 from ..storage import Json
 
 MODEL_FLAGS = ("objective", "preset", "dual_stream", "patch_size", "upsample_from", "rank", "lora_alpha")
-OPTIMIZATION_FLAGS = ("learning_rate", "max_grad_norm", "condition_dropout", "random_flip", "seed")
+OPTIMIZATION_FLAGS = ("learning_rate", "max_grad_norm", "condition_dropout", "random_flip", "augment", "seed")
 
 
 def describe_settings(config: TrainConfig, inputs: Inputs) -> dict[str, Json]:

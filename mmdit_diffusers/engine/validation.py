@@ -13,6 +13,7 @@ from ..evaluation.features import load_extractor
 from ..inputs import Inputs
 from ..recipe.schema import HeldOut
 from ..tasks import Task
+from ..tasks.trained import Trained
 from .runtime import Runtime
 
 
@@ -43,19 +44,19 @@ class Validation:
         self.real_features = self.extractor.features(data.images[self.rows])
 
     @torch.no_grad()
-    def loss(self, trained: nn.Module) -> float:
+    def loss(self, model: nn.Module) -> float:
         objective = self.task.objective
         count = len(self.rows) // self.source.batch_size
         total = torch.zeros((), device=self.runtime.device)
         for batch, draws in itertools.islice(self.source.batches(0), count):
             drawn = objective.draw(batch, draws)
             with self.runtime.autocast():
-                total += sum(objective.losses(trained, drawn).values())
+                total += sum(objective.losses(model, drawn).values())
         return total.item() / count
 
-    def measure(self, trained: nn.Module) -> dict[str, float]:
+    def measure(self, trained: Trained) -> dict[str, float]:
         features = self.extractor.features(self.task.images_like(trained, self.data, self.rows))
         return {
-            "held_out_loss": self.loss(trained),
+            "held_out_loss": self.loss(trained.model),
             f"frechet_{self.extractor.name}_{len(self.rows)}_samples": frechet(features, self.real_features),
         }

@@ -8,6 +8,7 @@ from ..pipeline_mmdit import (
     CARD,
     INDEX,
     LOSS_PLOT,
+    MODELS,
     RESULTS,
     SAMPLES,
     TOKENIZER_FILES,
@@ -30,7 +31,7 @@ DOWNLOAD_PATTERNS = [
     "scheduler/scheduler_config.json",
     *(
         f"{component}/{name}"
-        for component in ("transformer", "vae", "text_encoder")
+        for component in MODELS
         for name in ("config.json", "*model*.safetensors", "*model.safetensors.index*.json")
     ),
     *(f"tokenizer/{name}" for name in TOKENIZER_FILES),
@@ -94,7 +95,9 @@ def model_files(folder: Path) -> list[str]:
     if not is_pipeline(folder):
         return [AUTOENCODER_CONFIG, AUTOENCODER_WEIGHTS]
     index = read_record(folder / INDEX)
-    unused = [component for component in ("vae", "text_encoder", "tokenizer") if not index.get(component, [None])[0]]
+    unused = [
+        component for component in ("guide", "vae", "text_encoder", "tokenizer") if not index.get(component, [None])[0]
+    ]
     names = [name for name in pipeline_files(folder) if name.partition("/")[0] not in unused]
     if (folder / ADAPTER).is_file():
         names.append(ADAPTER)

@@ -21,6 +21,7 @@ class Distillation:
     null: Batch  # the conditions of one sample that has none
     shift: float
     teacher_steps: int
+    guide: MMDiTTransformer2DModel | None = None  # the teacher's
 
     def sigma(self, place: Tensor) -> Tensor:
         """The teacher's sampling grid, from the data at place 0 to pure noise."""
@@ -34,10 +35,12 @@ class Distillation:
 
     def teacher_velocity(self, noisy: Tensor, timestep: Tensor, conditions: Batch) -> Tensor:
         velocity = self.teacher(noisy, timestep, **conditions).sample
-        if not self.null or self.guidance_scale == 1:
+        if self.guidance_scale == 1 or not (self.null or self.guide):
             return velocity
         null = {name: value.expand(len(noisy), *value.shape[1:]) for name, value in self.null.items()}
-        guided = self.teacher(noisy, timestep, **null).sample.lerp(velocity, self.guidance_scale)
+        null.pop("class_labels", None)  # which leaves the model's own null label
+        weaker = self.guide or self.teacher
+        guided = weaker(noisy, timestep, **null).sample.lerp(velocity, self.guidance_scale)
         return self.teacher.within_range(guided, noisy, timestep)  # as the student's is
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:

@@ -38,10 +38,17 @@ MUON = schema.Muon(
     whitening=None,
 )
 ADAMW = schema.AdamW(beta1=0.9, beta2=0.95, eps=1e-8, weight_decay=WEIGHT_DECAY)
+# A guide that is too weak steers samples to flat, harsh colours.
+GUIDE = schema.Guide(share=0.12, least_steps=400, most_share=0.3)
+AUGMENTATION = schema.Augmentation(probability=0, zoom_std=0.2, most_degrees=30, shift_std=0.125, colour_std=0.12)
+PLAIN_PASSES = 25  # over the data, up to which a run is not augmented
+MOST_AUGMENTATION = 0.9
+UNWATCHED_PASSES = 50
 
 
 def choose_recipe(config: TrainConfig, inputs: Inputs, machine: Machine) -> schema.Recipe:
-    plan = Planner(config, inputs, machine).plan()
+    planner = Planner(config, inputs, machine)
+    plan = planner.plan()
     recipe = common_recipe(config, plan)
     if config.model.objective == "vae":
         recipe = for_autoencoding(recipe, inputs, machine)
@@ -53,9 +60,35 @@ def choose_recipe(config: TrainConfig, inputs: Inputs, machine: Machine) -> sche
         recipe = for_article(recipe, config, inputs)
     else:
         recipe = for_new_model(recipe, config, inputs, plan)
+    if planner.could_memorise:
+        recipe = against_memorising(recipe, planner, plan)
+    if config.optimization.augment is not None:
+        recipe = with_augmentation(recipe, config.optimization.augment)
     if config.optimization.learning_rate:
         return with_learning_rate(recipe, config.optimization.learning_rate)
     return recipe
+
+
+def against_memorising(recipe: schema.Recipe, planner: Planner, plan: Plan) -> schema.Recipe:
+    """The more often each image is seen, the more it takes to keep the model from learning it by heart."""
+    steps_a_pass = len(planner.inputs.data) / plan.batch_size
+    passes = plan.steps / steps_a_pass
+    overfitting = schema.Overfitting(
+        most_steps=planner.most_steps(plan.batch_size),
+        first_check=max(30, math.ceil(UNWATCHED_PASSES * steps_a_pass)),
+        check_growth=1.3,
+        samples=48,
+        confirming_samples=192,
+    )
+    decades = math.log10(max(1, passes / PLAIN_PASSES))
+    probability = round(min(MOST_AUGMENTATION, 0.27 * decades**2), 2)
+    return with_augmentation(replace(recipe, overfitting=overfitting), probability)
+
+
+def with_augmentation(recipe: schema.Recipe, probability: float) -> schema.Recipe:
+    if probability <= 0:
+        return replace(recipe, augmentation=None)
+    return replace(recipe, augmentation=replace(AUGMENTATION, probability=probability))
 
 
 def with_learning_rate(recipe: schema.Recipe, learning_rate: float) -> schema.Recipe:
@@ -76,6 +109,9 @@ def common_recipe(config: TrainConfig, plan: Plan) -> schema.Recipe:
     return schema.Recipe(
         model={},
         lora=None,
+        augmentation=None,
+        guide=None,
+        overfitting=None,
         batching=schema.Batching(
             batch_size=plan.batch_size,
             seed=asked.seed,
@@ -91,7 +127,7 @@ def common_recipe(config: TrainConfig, plan: Plan) -> schema.Recipe:
             decay_share=0.7,
         ),
         optimization=schema.Optimization(ADAMW, MUON, asked.max_grad_norm, EMA_POWER),
-        sampling=schema.Sampling("dpm_solver", shift=1.0, num_inference_steps=10, guidance_scale=1.0),
+        sampling=schema.Sampling("second_order_euler", shift=1.0, num_inference_steps=10, guidance_scale=1.0),
         denoising=None,
         distillation=None,
         autoencoding=None,
@@ -104,11 +140,13 @@ def for_new_model(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs, pl
     model["data_std"] = data_std(config, inputs)
     shift = resolution_shift(inputs.model_size)
     whitening = WHITENING if plan.size.width <= WHITEN_WIDTH else None
+    is_guided = can_be_guided(config, inputs)
     return replace(
         recipe,
         model=model,
+        guide=GUIDE if is_guided else None,
         optimization=replace(recipe.optimization, muon=replace(MUON, whitening=whitening)),
-        sampling=replace(recipe.sampling, shift=shift, guidance_scale=guidance_scale(config, inputs)),
+        sampling=replace(recipe.sampling, shift=shift, guidance_scale=guidance_scale(inputs) if is_guided else 1.0),
         denoising=schema.Denoising(LOGIT_MEAN + math.log(shift)),
     )
 
@@ -140,6 +178,7 @@ def for_fine_tuning(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) 
     recipe = replace(recipe, sampling=sampling, denoising=schema.Denoising(LOGIT_MEAN + math.log(shift)))
     rank = config.model.rank
     if not rank:
+        recipe = replace(recipe, guide=GUIDE if inputs.base.guide else None)
         return with_learning_rate(recipe, recipe.schedule.learning_rate / 4)
     return replace(
         recipe,
@@ -203,11 +242,14 @@ def data_std(config: TrainConfig, inputs: Inputs) -> float:
     return 0.5
 
 
-def guidance_scale(config: TrainConfig, inputs: Inputs) -> float:
+def can_be_guided(config: TrainConfig, inputs: Inputs) -> bool:
+    """The guide is given no condition, which it must have met in training."""
+    is_conditional = inputs.data.class_names or inputs.text_encoder
+    return not config.model.upsample_from and bool(config.optimization.condition_dropout or not is_conditional)
+
+
+def guidance_scale(inputs: Inputs) -> float:
     """The more there is to get right, the more guidance helps before it costs variety."""
-    conditional = inputs.data.class_names or inputs.text_encoder
-    if not conditional or not config.optimization.condition_dropout or config.model.upsample_from:
-        return 1.0
     if inputs.text_encoder or inputs.data.shape[3] > 1:
         return 2.0
     return 1.3

@@ -15,6 +15,9 @@ def recipe_from_plan(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> 
     return schema.Recipe(
         model=plan["model"],
         lora=lora(plan, settings),
+        augmentation=None,
+        guide=None,
+        overfitting=None,
         batching=schema.Batching(
             batch_size=plan["batch_size"],
             seed=settings["--seed"],
@@ -40,6 +43,11 @@ def recipe_from_plan(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> 
         distillation=schema.Distillation(teacher_steps=16) if distilling else None,
         autoencoding=schema.Autoencoding(kl_weight=1e-3) if autoencoding else None,
     )
+
+
+def current_settings(settings: Mapping[str, Json]) -> dict[str, Json]:
+    """With the flags that did not exist yet, as not given."""
+    return {**settings, "--augment": None}
 
 
 def lora(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> schema.Lora | None:

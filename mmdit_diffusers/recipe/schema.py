@@ -84,6 +84,35 @@ class Denoising:
 
 
 @dataclass(frozen=True)
+class Augmentation:
+    probability: float  # of each change by itself
+    zoom_std: float  # in octaves
+    most_degrees: float
+    shift_std: float  # as a share of the side
+    colour_std: float  # of an offset to each channel, whose range is 2
+
+
+@dataclass(frozen=True)
+class Guide:
+    """When the guide stops following the average."""
+
+    share: float  # of the budget
+    least_steps: int  # or this late, so that it has learnt something,
+    most_share: float  # but no later than this
+
+
+@dataclass(frozen=True)
+class Overfitting:
+    """How a run avoids learning its images by heart, unless it is allowed to."""
+
+    most_steps: int  # a longer budget is cut to this
+    first_check: int  # the step at which samples are first checked for copies
+    check_growth: float  # of the step, from one check to the next
+    samples: int
+    confirming_samples: int
+
+
+@dataclass(frozen=True)
 class Distillation:
     teacher_steps: int
 
@@ -104,7 +133,7 @@ class Lora:
 class Sampling:
     """The defaults of the saved pipeline."""
 
-    flow_scheduler: Literal["euler", "dpm_solver"]
+    flow_scheduler: Literal["euler", "second_order_euler", "dpm_solver"]
     shift: float
     num_inference_steps: int
     guidance_scale: float
@@ -114,6 +143,9 @@ class Sampling:
 class Recipe:
     model: dict[str, Json]  # the config of a new model; empty when there is a base
     lora: Lora | None
+    augmentation: Augmentation | None
+    guide: Guide | None  # without one of its own, a run hands its base's on
+    overfitting: Overfitting | None
     batching: Batching
     schedule: Schedule
     optimization: Optimization
@@ -135,6 +167,8 @@ class Recipe:
             words += [f"width {width}", f"depth {self.model['num_layers']}", f"patch {self.model['patch_size']}"]
         optimizer = "Muon" if self.optimization.muon else "AdamW"
         words += [f"batch {self.batching.batch_size}", f"{optimizer} at {self.schedule.learning_rate:.2g}"]
+        if self.augmentation:
+            words.append(f"augmentation {self.augmentation.probability:.2g}")
         return ", ".join(words)
 
 

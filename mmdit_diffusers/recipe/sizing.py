@@ -21,6 +21,9 @@ KERNELS_A_STEP = 500  # outside the blocks, with the optimizer's
 KERNELS_A_BLOCK = 200
 USUAL_TEXT_TOKENS = 16
 QUERY_TOKENS = 2
+# After more passes than this, even augmented runs draw their training pictures again, if not pixel for pixel.
+MOST_PASSES = 1000
+LEAST_STEPS = 300  # that any model needs, however few its pictures
 
 
 @dataclass(frozen=True)
@@ -131,4 +134,17 @@ class Planner:
             limits.append(budget.max_train_steps * batch_size)
         if budget.num_train_epochs:
             limits.append(budget.num_train_epochs * len(self.inputs.data))
+        if self.could_memorise and not self.config.hub.allow_copies:
+            limits.append(self.most_steps(batch_size) * batch_size)
         return min(limits)
+
+    @property
+    def could_memorise(self) -> bool:
+        """Whether it learns to draw from the data, in the default way."""
+        asked = self.config.model
+        base = self.inputs.base
+        upsamples = asked.upsample_from or (base and base.transformer.config.upsample_from)
+        return not (upsamples or asked.objective == "vae" or asked.distill_from or asked.preset in ARTICLE_PRESETS)
+
+    def most_steps(self, batch_size: int) -> int:
+        return max(LEAST_STEPS, math.ceil(MOST_PASSES * len(self.inputs.data) / batch_size))

@@ -7,15 +7,16 @@ import numpy as np
 from torch import nn
 
 from ..data.cache import Dataset
+from ..data.draws import Draws
+from ..data.fields import Batch
 from ..data.source import Samples
 from ..objectives import Objective
 from ..storage import Json
 from .preview import Preview
+from .trained import Trained
 
 
 class Task(Protocol):
-    """Methods that take `trained` are handed the average of `model`'s weights."""
-
     @property
     def model(self) -> nn.Module: ...
 
@@ -32,15 +33,18 @@ class Task(Protocol):
 
     def encode(self, data: Dataset) -> Samples: ...
 
+    def draw(self, batch: Batch, draws: Draws) -> Batch:
+        """A training batch as the objective's `losses` takes it."""
+
     def repeated_parts(self) -> list[nn.Module]:
         """What `torch.compile` is given. Equal blocks are compiled only once."""
 
     def enable_gradient_checkpointing(self) -> None: ...
 
-    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
+    def images_like(self, trained: Trained, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
         """uint8 (N, H, W, C): the model's counterpart of each of these rows."""
 
-    def preview(self, trained: nn.Module) -> Preview: ...
+    def preview(self, trained: Trained) -> Preview: ...
 
-    def export(self, trained: nn.Module, folder: Path, record: dict[str, Json]) -> None:
+    def export(self, trained: Trained, folder: Path, record: dict[str, Json]) -> None:
         """Save what users load. `record` holds the facts for the card."""

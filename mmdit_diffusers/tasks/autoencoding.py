@@ -10,8 +10,9 @@ from diffusers import AutoencoderKL
 from torch import Tensor, nn
 
 from ..data.cache import Dataset
+from ..data.draws import Draws
 from ..data.encoded import as_tensor, to_bytes, to_unit
-from ..data.fields import Pixels
+from ..data.fields import Batch, Pixels
 from ..data.source import Samples
 from ..objectives.autoencoding import Autoencoding, Reconstructor
 from ..pipeline_mmdit import VAE_SLICE_PIXELS
@@ -19,6 +20,7 @@ from ..recipe.schema import Recipe
 from ..storage import Json
 from .preview import Preview, evenly_spaced
 from .recomputation import recompute_activations
+from .trained import Trained
 
 PREVIEW_PAIRS = 16
 LEAST_IMAGES_FOR_SCALE = 64
@@ -39,6 +41,9 @@ class AutoencodingTask:
     def encode(self, data: Dataset) -> Samples:
         return Samples({"image": Pixels(as_tensor(data.images))}, torch.arange(len(data)))
 
+    def draw(self, batch: Batch, draws: Draws) -> Batch:
+        return self.objective.draw(batch, draws)
+
     def repeated_parts(self) -> list[nn.Module]:
         return [self.model]
 
@@ -50,21 +55,21 @@ class AutoencodingTask:
         return (to_unit(pixels).to(self.device) * 2 - 1).split(self.slice_length)
 
     @torch.no_grad()
-    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
-        vae = trained.get_submodule("vae")
+    def images_like(self, trained: Trained, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
+        vae = trained.model.get_submodule("vae")
         reconstructions = torch.cat([vae(images).sample.float() for images in self.slices(data.images[rows])])
         return to_bytes((reconstructions / 2 + 0.5).clamp(0, 1))
 
-    def preview(self, trained: nn.Module) -> Preview:
+    def preview(self, trained: Trained) -> Preview:
         """Training images, each beside its reconstruction."""
         rows = np.array(evenly_spaced(len(self.data), PREVIEW_PAIRS))
         pairs = np.stack([self.data.images[rows], self.images_like(trained, self.data, rows)], axis=1)
         return Preview(np.concatenate(pairs), columns=8)
 
     @torch.no_grad()
-    def export(self, trained: nn.Module, folder: Path, record: dict[str, Json]) -> None:
+    def export(self, trained: Trained, folder: Path, record: dict[str, Json]) -> None:
         """With the shift and scale that give its latents unit variance."""
-        vae: AutoencoderKL = copy.deepcopy(trained.get_submodule("vae"))
+        vae: AutoencoderKL = copy.deepcopy(trained.model.get_submodule("vae"))
         rows = evenly_spaced(len(self.data), max(LEAST_IMAGES_FOR_SCALE, 2 * self.slice_length))
         latents = torch.cat([vae.encode(images).latent_dist.mode() for images in self.slices(self.data.images[rows])])
         vae.register_to_config(

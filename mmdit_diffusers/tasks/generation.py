@@ -1,18 +1,26 @@
 """Training a transformer that draws: from scratch, from a base, as an adapter, or from a teacher."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import DDIMScheduler, DPMSolverMultistepScheduler, FlowMatchEulerDiscreteScheduler, SchedulerMixin
+from diffusers import (
+    DDIMScheduler,
+    DPMSolverMultistepScheduler,
+    FlowMatchEulerDiscreteScheduler,
+    ModelMixin,
+    SchedulerMixin,
+)
 from torch import nn
 
 from .. import hardware
 from ..data.cache import Dataset
+from ..data.draws import Draws
 from ..data.encoded import as_tensor, cached_latents, cached_text, to_bytes
-from ..data.fields import Captions, Field, Labels, Latents, Pixels
+from ..data.fields import Batch, Captions, Field, Labels, Latents, Pixels
 from ..data.source import Samples
 from ..errors import UserError
 from ..evaluation.generation import generate_like
@@ -27,8 +35,10 @@ from ..pipeline_mmdit import matched_scheduler, vae_factor
 from ..recipe.schema import Recipe
 from ..storage import Json
 from . import lora
+from .augmentation import Augmenter
 from .preview import Preview, evenly_spaced
 from .recomputation import recompute_activations
+from .trained import Trained
 
 PREVIEW_ROWS = 16
 PREVIEW_COLUMNS = 8
@@ -51,7 +61,16 @@ class GenerationTask:
         self.precision = precision
         self.preview_prompts = preview_prompts
         self.say = say
-        self.model = build_transformer(recipe, inputs).to(device).train()
+        self.model = build_transformer(recipe, inputs)
+        self.augmenter = None
+        if recipe.augmentation:
+            self.augmenter = Augmenter(recipe.augmentation, 0 if inputs.vae else self.model.config.in_channels)
+            projection = nn.Linear(self.augmenter.description_size, self.model.output.in_features, bias=False)
+            self.model.augmentation_projection = projection
+        self.model.to(device).train()
+        self.base_guide = None
+        if inputs.base and inputs.base.guide and not recipe.guide:
+            self.base_guide = inputs.base.guide.variant(inputs.model_size).to(device).eval()
         self.draws_new_pictures = not self.model.config.upsample_from
         self.samples = self.encode(inputs.data)
         self.objective = self.build_objective()
@@ -66,12 +85,18 @@ class GenerationTask:
             null=self.samples.null(self.device),
             shift=self.recipe.sampling.shift,
             teacher_steps=self.recipe.distillation.teacher_steps,
+            guide=self.base_guide,
         )
 
-    def pipeline(self, transformer: nn.Module) -> MMDiTPipeline:
+    def draw(self, batch: Batch, draws: Draws) -> Batch:
+        if self.augmenter:
+            batch = self.augmenter(batch, draws)
+        return self.objective.draw(batch, draws)
+
+    def pipeline(self, trained: Trained) -> MMDiTPipeline:
         inputs = self.inputs
         pipe = MMDiTPipeline(
-            transformer,
+            trained.model,
             self.scheduler(),
             inputs.vae,
             inputs.text_encoder,
@@ -79,6 +104,8 @@ class GenerationTask:
             num_inference_steps=self.recipe.sampling.num_inference_steps,
             guidance_scale=self.recipe.sampling.guidance_scale,
             max_sequence_length=inputs.base.config.max_sequence_length if inputs.base else inputs.max_sequence_length,
+            guide=None if self.recipe.distillation else trained.guide or self.base_guide,
+            second_order=self.recipe.sampling.flow_scheduler == "second_order_euler",
         )
         pipe.set_progress_bar_config(disable=True)
         pipe.cuda_graphs = False  # previews are rare, and a graph would hold memory between them
@@ -95,7 +122,7 @@ class GenerationTask:
         return matched_scheduler(scheduler, self.model.config, in_pixels=self.inputs.vae is None)
 
     def encode(self, data: Dataset) -> Samples:
-        pipe = self.pipeline(self.model)
+        pipe = self.pipeline(Trained(self.model))
         fields = {"image": self.encode_images(data, pipe)}
         if pipe.text_encoder is not None:
             fields["caption"] = self.encode_captions(data, pipe)
@@ -122,11 +149,11 @@ class GenerationTask:
     def enable_gradient_checkpointing(self) -> None:
         recompute_activations(self.model)
 
-    def images_like(self, trained: nn.Module, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
+    def images_like(self, trained: Trained, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
         with hardware.autocast(self.device, self.precision):
             return generate_like(self.pipeline(trained), data, rows, seed)
 
-    def preview(self, trained: nn.Module) -> Preview:
+    def preview(self, trained: Trained) -> Preview:
         """A line of pictures for each of some classes or prompts, always from the same noise."""
         data = self.inputs.data
         prompts = list(self.preview_prompts) if self.inputs.text_encoder else []
@@ -143,18 +170,20 @@ class GenerationTask:
             images = self.images_like(trained, data, examples.repeat(columns))
         return Preview(images, columns if columns > 2 else None, follows_data=not prompts)
 
-    def draw_prompts(self, trained: nn.Module, prompts: list[str], repeats: int) -> np.ndarray:
+    def draw_prompts(self, trained: Trained, prompts: list[str], repeats: int) -> np.ndarray:
         pipe = self.pipeline(trained)
         generator = torch.Generator().manual_seed(0)
         with hardware.autocast(self.device, self.precision):
             return to_bytes(pipe(prompts, num_images_per_prompt=repeats, generator=generator, output_type="pt").images)
 
-    def export(self, trained: nn.Module, folder: Path, record: dict[str, Json]) -> None:
+    def export(self, trained: Trained, folder: Path, record: dict[str, Json]) -> None:
+        model = for_sampling(trained.model)
+        guide = for_sampling(trained.guide) if trained.guide else None
         if self.recipe.lora:
             assert self.inputs.base is not None
-            save_adapter(trained, folder, self.inputs.base.class_names, record["base_model"], record.get("copies"))
-            trained = lora.merged(trained)
-        pipe = self.pipeline(trained)
+            save_adapter(model, folder, self.inputs.base.class_names, record["base_model"], record.get("copies"))
+            model = lora.merged(model)
+        pipe = self.pipeline(Trained(model, guide))
         pipe.register_to_config(training=record)
         pipe.save_pretrained(folder)
 
@@ -174,6 +203,15 @@ def build_transformer(recipe: Recipe, inputs: Inputs) -> MMDiTTransformer2DModel
                 "This model's learned positions cannot grow in an adapter; leave out --rank or --resolution."
             )
         lora.attach(model, recipe.lora, len(known))
+    return model
+
+
+def for_sampling(model: ModelMixin) -> ModelMixin:
+    """Without the weights that only training uses."""
+    if model.augmentation_projection is None:
+        return model
+    model = copy.deepcopy(model)
+    model.augmentation_projection = None
     return model
 
 

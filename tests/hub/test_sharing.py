@@ -20,6 +20,7 @@ from mmdit_diffusers.pretrained import load_text_encoder
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 PIPELINE_FILES = {"model_index.json", "pipeline_mmdit.py", "README.md", "scheduler/scheduler_config.json", WEIGHTS}
 PIPELINE_FILES |= {"transformer/config.json", "transformer/modeling_mmdit.py"}
+PIPELINE_FILES |= {name.replace("transformer/", "guide/") for name in PIPELINE_FILES}
 
 
 def run_snippet(card):

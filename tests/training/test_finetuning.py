@@ -35,7 +35,9 @@ def test_classes_match_by_name_and_old_rows_are_kept(trained, tmp_path):
     torch.testing.assert_close(
         new.transformer.label_embedding.weight[[0, 1, 4]], old.transformer.label_embedding.weight
     )
-    torch.testing.assert_close(draw(new, class_labels=[0, 1], height=8, width=8), draw(old))
+    torch.testing.assert_close(
+        draw(new, class_labels=[0, 1], height=8, width=8, guidance_scale=1), draw(old, guidance_scale=1)
+    )
 
 
 def test_fine_tuning_learns_a_new_class(trained, new_data, tmp_path):

@@ -107,12 +107,13 @@ def hollow_out(job, device, precision, monkeypatch):
     """Its step and batches, with every tensor replaced by one on `device` that has no values."""
     task, batching = job.task, job.recipe.batching
     objective = task.objective
-    for model in (task.model, getattr(objective, "teacher", torch.nn.Module())):
+    for model in filter(None, [task.model, getattr(objective, "teacher", None), getattr(objective, "guide", None)]):
         for layer in model.modules():
             for name, weight in list(layer.named_parameters(recurse=False)):
                 setattr(layer, name, torch.nn.Parameter(hollow(weight, device), weight.requires_grad))
     if hasattr(objective, "null"):
         objective = dataclasses.replace(objective, null=hollow(objective.null, device))
+    task.objective = objective
     fields = {}
     for name, field in task.samples.fields.items():
         padding = {"padded_length": 5} if isinstance(field, Captions) else {}
@@ -128,7 +129,7 @@ def hollow_out(job, device, precision, monkeypatch):
     runtime.autocast = contextlib.nullcontext
     source = api.build_source(sources.Samples(fields, hollow(task.samples.rows, device)), batching, runtime)
     state = TrainState(task.model, job.recipe.optimization, device, precision)
-    return Step(state, task.model, objective, runtime, 2), itertools.starmap(objective.draw, source.batches(0))
+    return Step(state, task.model, objective, runtime, 2), itertools.starmap(task.draw, source.batches(0))
 
 
 @contextlib.contextmanager

@@ -2,19 +2,25 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import draw, mmdit, train
+from helpers import assert_same_state, draw, final_state, mmdit, train
 from PIL import Image
+from safetensors.torch import load_file
 
 from mmdit_diffusers import MMDiTPipeline
 from mmdit_diffusers.engine import loop
+from mmdit_diffusers.engine.copy_check import CopyCheck
 from mmdit_diffusers.engine.signals import StopRequest
+from mmdit_diffusers.engine.watch import Watch
+from mmdit_diffusers.pipeline_mmdit import copies_too_much
+from mmdit_diffusers.recipe import sizing
 from mmdit_diffusers.tasks.generation import GenerationTask
 
-QUICK = {"train_batch_size": 16, "patch_size": 4, "previews": True}
+QUICK = {"train_batch_size": 16, "patch_size": 4, "previews": True, "augment": 0}
 
 
 def record(folder):
@@ -39,7 +45,7 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def memorised(photos, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("memorised"), photos, 120, **QUICK)
+    return train(tmp_path_factory.mktemp("memorised"), photos, 120, **QUICK, allow_copies=True)
 
 
 def test_the_share_is_stored_and_stated(memorised, photos, capsys):
@@ -68,7 +74,9 @@ def test_training_does_not_publish_it_and_keeps_it(memorised, photos, tmp_path, 
     run = shutil.copytree(memorised, tmp_path / "run")
     flags = QUICK | {"push_to_hub": True, "hub_model_id": "me/memorised", "hub_public": True, "checkpointing_steps": 2}
     with pytest.raises(SystemExit, match=r"copies of its training images(.|\n)*The model is saved"):
-        train(run, photos, 124, **flags)
+        train(run, photos, 120, **flags)
+    with pytest.raises(SystemExit, match="copies of its training images"):
+        train(run, photos, 124, **flags)  # nor the checkpoint on the way
     assert not any(hub.repos["me/memorised"].commits.values())
     assert draw(MMDiTPipeline.from_pretrained(run)).isfinite().all()
     train(run, photos, 124, allow_copies=True, **flags)
@@ -100,3 +108,57 @@ def test_no_training_caption_is_saved(prompts, captioned, t5, tmp_path):
     texts = [path.read_text() for path in tmp_path.rglob("*") if path.suffix in (".json", ".md")]
     assert not any("bright left" in text or "bright right" in text for text in texts)
     assert ("the top" in (tmp_path / "README.md").read_text()) == bool(prompts)
+
+
+WATCHED = QUICK | {"previews": False, "learning_rate": 0.003, "checkpointing_steps": 30, "checkpoints_total_limit": 9}
+
+
+def progress(checkpoint):
+    return json.loads((checkpoint / "state.json").read_text())["progress"]
+
+
+@pytest.fixture(scope="module")
+def stopped(photos, tmp_path_factory):
+    """A run that ended itself, and its last step."""
+    run = train(tmp_path_factory.mktemp("stopped"), photos, 300, **WATCHED)
+    return run, json.loads((run / "run.json").read_text())["published_step"]
+
+
+def test_a_run_stops_when_it_begins_to_copy_and_keeps_the_model_from_before(stopped):
+    run, last = stopped
+    assert 30 <= progress(run / f"checkpoint-{last}")["kept_step"] < last < 300
+    assert not copies_too_much(record(run)["copies"]["share"]) and "before it began" in (run / "README.md").read_text()
+    state = final_state(run)
+    for component, kind in [("transformer", "average"), ("guide", "guide")]:
+        weights = load_file(run / component / "diffusion_pytorch_model.safetensors")
+        assert all(torch.equal(value, state[f"kept/{kind}/{name}"]) for name, value in weights.items())
+    assert not torch.equal(state["kept/average/output.weight"], state["average/output.weight"])
+
+
+def test_it_resumes_to_the_same_end_and_stays_there_until_copies_are_allowed(stopped, photos, tmp_path, capsys):
+    whole, last = stopped
+    run = shutil.copytree(whole, tmp_path / "run")
+    shutil.rmtree(run / f"checkpoint-{last}")
+    assert_same_state(whole, train(run, photos, 300, **WATCHED))
+    assert "It began to copy" in capsys.readouterr().out
+    train(run, photos, 600, **WATCHED)
+    assert f"already finished, at step {last}. It began to copy" in capsys.readouterr().out
+    train(run, photos, last + 2, **WATCHED, allow_copies=True)
+    published = load_file(run / "transformer" / "diffusion_pytorch_model.safetensors")
+    assert torch.equal(published["output.weight"], final_state(run)["average/output.weight"])
+
+
+def test_a_budget_past_the_most_passes_gives_the_same_model(shapes, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sizing, "MOST_PASSES", 1)
+    monkeypatch.setattr(sizing, "LEAST_STEPS", 1)
+    assert_same_state(train(tmp_path / "enough", shapes, 10), train(tmp_path / "more", shapes, 10**6))
+    assert "would only teach it to copy" in capsys.readouterr().out
+    assert final_state(train(tmp_path / "more", shapes, 12, allow_copies=True))["taken"] == 12
+
+
+@pytest.mark.parametrize(("twins", "share"), [(False, 0), (True, 1)])
+def test_pictures_with_twins_excuse_copies_and_repeated_rows_do_not(twins, share):
+    pictures = np.random.default_rng(0).integers(0, 250, (20, 16, 16, 3), dtype=np.uint8)
+    images = np.concatenate([pictures + (step if twins else 0) for step in range(4)])
+    check = CopyCheck(None, SimpleNamespace(images=images), torch.device("cpu"))
+    assert Watch(None, check, None).natural_share == share

@@ -1,0 +1,59 @@
+"""Watching for the moment at which a model starts to copy its training images."""
+
+import contextlib
+import functools
+import math
+
+import numpy as np
+
+from ..evaluation.copies import CopyDetector
+from ..evaluation.search import distinct_rows
+from ..pipeline_mmdit import copies_too_much
+from ..recipe.schema import Overfitting
+from .copy_check import CopyCheck
+from .state import TrainState
+
+MOST_PICTURES = 20_000  # that the data's own share of copies is measured on
+PROBE_SHARE = 0.2
+MOST_PROBES = 256
+
+
+def is_due(recipe: Overfitting, step: int, is_last: bool) -> bool:
+    """By the step and never the clock, so that a run which resumes makes the same decisions."""
+    due = recipe.first_check
+    while due < step:
+        due = math.ceil(due * recipe.check_growth)
+    return step == due or (is_last and step > recipe.first_check)
+
+
+class Watch:
+    """Keeps the latest model that does not copy."""
+
+    def __init__(self, recipe: Overfitting, copy_check: CopyCheck, state: TrainState) -> None:
+        self.recipe = recipe
+        self.copy_check = copy_check
+        self.state = state
+
+    @functools.cached_property
+    def natural_share(self) -> float:
+        """How many of the real pictures would pass for copies of the others. Icons often differ in one stroke."""
+        images = self.copy_check.data.images
+        rows = np.random.default_rng(0).permutation(distinct_rows(images))[:MOST_PICTURES]
+        probes = min(MOST_PROBES, int(PROBE_SHARE * len(rows)))
+        if not probes:
+            return 0.0
+        others = CopyDetector(images[np.sort(rows[probes:])], self.copy_check.detector.device)
+        return others.find(images[rows[:probes]]).share
+
+    def exceeds(self, count: int) -> bool:
+        share = self.copy_check.measure(self.state.trained(), self.copy_check.affordable(count))["share"]
+        assert share is not None
+        return copies_too_much(share) and copies_too_much(share - self.natural_share)
+
+    def finds_copies(self) -> bool:
+        """A few samples raise the suspicion, and more must confirm it. A model that passes is kept."""
+        with contextlib.suppress(FloatingPointError):  # the loop reports a model that is not finite
+            if self.exceeds(self.recipe.samples) and self.exceeds(self.recipe.confirming_samples):
+                return True
+        self.state.keep()
+        return False

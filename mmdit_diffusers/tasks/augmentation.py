@@ -1,0 +1,60 @@
+"""Augmentation that the model is told about (Karras et al. 2022, appendix F.2).
+
+Each image comes with the numbers that changed it. Sampling leaves them at zero, which asks for an unchanged image.
+A briefly trained model heeds them only roughly. So there is no mirroring: a little of that would be a wrong picture.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data.draws import Draws
+from ..data.fields import Batch
+from ..recipe.schema import Augmentation
+
+GEOMETRY_VALUES = 4  # zoom, rotation, and a shift each way
+
+
+@dataclass(frozen=True)
+class Augmenter:
+    recipe: Augmentation
+    colour_channels: int  # 0 in latents, where an offset is no colour
+
+    @property
+    def description_size(self) -> int:
+        return GEOMETRY_VALUES + self.colour_channels
+
+    def __call__(self, batch: Batch, draws: Draws) -> Batch:
+        def sometimes(values: Tensor) -> Tensor:
+            return values * (draws.uniform() < self.recipe.probability)[:, None]
+
+        zoom = sometimes(draws.draw(torch.randn, [1]))
+        rotation = sometimes(2 * draws.draw(torch.rand, [1]) - 1)
+        shift = sometimes(draws.draw(torch.randn, [2]))
+        description = torch.cat([zoom, rotation, shift], dim=1)
+        data = self.warp(batch["data"], description)
+        if self.colour_channels:
+            colour = sometimes(draws.draw(torch.randn, [self.colour_channels]))
+            data = (data + self.recipe.colour_std * colour[:, :, None, None]).clamp(-1, 1)
+            description = torch.cat([description, colour], dim=1)
+        return batch | {"data": data, "augmentation": description}
+
+    def warp(self, images: Tensor, description: Tensor) -> Tensor:
+        """(B, C, H, W), with what comes in from beyond a border reflected."""
+        recipe = self.recipe
+        zoom, rotation, across, down = description.unbind(1)
+        height, width = images.shape[2:]
+        scale = 2 ** (-recipe.zoom_std * zoom)
+        angle = math.radians(recipe.most_degrees) * rotation
+        cos = scale * angle.cos()
+        sin = scale * angle.sin()
+        # From a place in the result to one in the image, each running from -1 to 1 whatever the side's length.
+        source_x = torch.stack([cos, -sin * height / width, 2 * recipe.shift_std * across], dim=1)
+        source_y = torch.stack([sin * width / height, cos, 2 * recipe.shift_std * down], dim=1)
+        transform = torch.stack([source_x, source_y], dim=1)  # (B, 2, 3)
+        grid = F.affine_grid(transform, list(images.shape), align_corners=False)
+        mode = "bilinear" if images.is_mps else "bicubic"  # which is sharper, and which a Mac lacks
+        return F.grid_sample(images, grid, mode, padding_mode="reflection", align_corners=False)

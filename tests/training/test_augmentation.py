@@ -1,0 +1,60 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import draw, seeded, train
+from test_plan import recipe
+
+from mmdit_diffusers import MMDiTPipeline
+from mmdit_diffusers.data.draws import Draws
+from mmdit_diffusers.data.encoded import to_unit
+from mmdit_diffusers.recipe.defaults import AUGMENTATION
+from mmdit_diffusers.tasks.augmentation import Augmenter
+
+
+def test_the_description_says_what_was_done():
+    images = torch.rand(200, 3, 6, 10, generator=seeded()) - 0.5
+    augment = Augmenter(replace(AUGMENTATION, probability=0.3), colour_channels=3)
+    batch = augment({"data": images}, Draws(0, 0, 200, range(200), torch.device("cpu")))
+    description = batch["augmentation"]
+    assert (description != 0).float().mean(0).tolist() == pytest.approx([0.3] * 7, abs=0.1)
+    unwarped = ~description[:, :4].any(1)
+    expected = images + 0.12 * description[:, 4:, None, None]
+    torch.testing.assert_close(batch["data"][unwarped], expected[unwarped].clamp(-1, 1), atol=1e-4, rtol=0)
+    assert (batch["data"] - expected)[~unwarped].abs().amax((1, 2, 3)).min() > 1e-3
+
+
+def test_a_turn_keeps_a_circle_round_in_a_wide_picture():
+    down, across = torch.meshgrid(torch.arange(32) - 15.5, torch.arange(64) - 31.5, indexing="ij")
+    circle = torch.exp(-(down**2 + across**2) / 50)[None, None]
+    turned = Augmenter(AUGMENTATION, 0).warp(circle, torch.tensor([[0.0, 1, 0, 0]]))
+    torch.testing.assert_close(turned[..., 20:44], circle[..., 20:44], atol=0.02, rtol=0)
+
+
+def flaws(images):
+    """How far, on average, the horizon is tilted and the grey is tinted."""
+    left, right = images.chunk(2, dim=3)
+    return torch.stack([(left - right).mean((1, 2, 3)).abs().mean(), images.mean((2, 3)).std(1).mean()])
+
+
+def test_horizons_stay_level_and_grey_stays_grey(tmp_path):
+    horizons = np.full((40, 8, 8, 3), 60, np.uint8)
+    horizons[:, :4] = np.arange(160, 200)[:, None, None, None]
+    np.save(tmp_path / "horizons.npy", horizons)
+    flags = {"augment": 0.6, "train_batch_size": 16, "channels": 3, "allow_copies": True}
+    pipe = MMDiTPipeline.from_pretrained(train(tmp_path / "run", tmp_path / "horizons.npy", 200, **flags))
+    augment = Augmenter(replace(AUGMENTATION, probability=0.6), colour_channels=3)
+    seen = augment({"data": to_unit(horizons) * 2 - 1}, Draws(0, 0, 40, range(40), torch.device("cpu")))["data"]
+    ratios = flaws(draw(pipe, num_images_per_prompt=32)) / flaws(seen / 2 + 0.5)
+    assert ratios.max() < 0.25 and pipe.transformer.augmentation_projection is None
+
+
+def test_its_strength_follows_the_passes_unless_it_is_given():
+    def probability(count, **flags):
+        augmentation = recipe("CPU", (count, 32, 32, 3), max_train_steps=2000, **flags).augmentation
+        return augmentation.probability if augmentation else 0
+
+    assert 0.9 >= probability(30) > probability(300) > probability(3000) > probability(50_000) == 0
+    assert probability(30, augment=0) == 0 and probability(50_000, augment=0.25) == 0.25
+    assert probability(30, upsample_from=8) == probability(30, objective="vae") == 0
