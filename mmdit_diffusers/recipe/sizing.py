@@ -147,4 +147,5 @@ class Planner:
         return not (upsamples or asked.objective == "vae" or asked.distill_from or asked.preset in ARTICLE_PRESETS)
 
     def most_steps(self, batch_size: int) -> int:
-        return max(LEAST_STEPS, math.ceil(MOST_PASSES * len(self.inputs.data) / batch_size))
+        """With large batches, copying comes after a number of steps and not of passes (Bonnaire et al. 2025)."""
+        return max(LEAST_STEPS, math.ceil(MOST_PASSES * len(self.inputs.data) / min(batch_size, CPU_BATCH)))

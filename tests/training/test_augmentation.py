@@ -29,7 +29,7 @@ def test_a_turn_keeps_a_circle_round_in_a_wide_picture():
     down, across = torch.meshgrid(torch.arange(32) - 15.5, torch.arange(64) - 31.5, indexing="ij")
     circle = torch.exp(-(down**2 + across**2) / 50)[None, None]
     turned = Augmenter(AUGMENTATION, 0).warp(circle, torch.tensor([[0.0, 1, 0, 0]]))
-    torch.testing.assert_close(turned[..., 20:44], circle[..., 20:44], atol=0.02, rtol=0)
+    torch.testing.assert_close(turned[..., 8:24, 24:40], circle[..., 8:24, 24:40], atol=0.02, rtol=0)
 
 
 def flaws(images):

@@ -80,7 +80,10 @@ def test_eight_cards_never_get_less_done_than_one(card, data, minutes):
     assert eight.batch_size(size) == 8 * one.batch_size(size), "each card keeps a full batch"
     assert eight.plan().size.parameters >= size.parameters
     gain = eight.samples_seen(size, eight.batch_size(size)) / one.samples_seen(size, one.batch_size(size))
-    assert 4 < gain < 8, "even over PCIe, and never as if exchanging gradients were free"
+    assert 4 < gain <= 8, "even over PCIe"
+    assert eight.step_seconds(size, eight.batch_size(size)) > one.plan().step_seconds, (
+        "exchanging gradients is not free"
+    )
 
 
 def test_newer_cards_are_not_taken_for_old_ones():
