@@ -1,55 +1,106 @@
 """The MMDiT sampling pipeline.
 
-This file is copied into every saved pipeline, so it imports nothing from its package.
+This file is copied into every saved pipeline, so it imports nothing from its package, and only public names from
+its libraries. In order: schedulers, latents, pictures, the sampling loop, stored weights, copies, LoRA, the pipeline.
 """
 
 import contextlib
+import copy
+import hashlib
 import inspect
+import itertools
 import json
-import math
 import operator
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NotRequired, TypedDict
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from diffusers import DiffusionPipeline, ImagePipelineOutput, ModelMixin, SchedulerMixin
 from diffusers.image_processor import PipelineImageInput, VaeImageProcessor
-from diffusers.loaders.lora_base import LoraBaseMixin, _fetch_state_dict
+from diffusers.loaders.lora_base import LoraBaseMixin
 from diffusers.utils import logging
 from diffusers.utils.torch_utils import randn_tensor
+from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 from PIL import Image, ImageOps
-from torch import Tensor
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+MOST_STEPS = 1000
+MOST_GUIDANCE = 100
 VAE_SLICE_PIXELS = 2**17
-UPSAMPLER_NOISE = 0.1  # hides the flaws of a generated small image, in training and sampling alike
+UPSAMPLER_NOISE = 0.1
+MOST_COPIES = 0.02  # the share of a model's samples that may be copies of training images
 
+TRANSFORMERS = ("transformer", "guide")  # the components that are an MMDiT
+MODELS = (*TRANSFORMERS, "vae", "text_encoder")
+
+INDEX = "model_index.json"
+ADAPTER = "pytorch_lora_weights.safetensors"
+CARD = "README.md"
+SAMPLES = "samples.png"
+LOSS_PLOT = "loss.png"
+RESULTS = "evaluation.json"
+COPIES_METRIC = "Copies of training images"
+
+Json = dict[str, Any]
 Conditioning = dict[str, Tensor]  # keyed by the transformer's argument names
-Predictor = Callable[[Tensor, int], Tensor]  # of the latents and the step's index
+ModelCall = Callable[..., Tensor]  # of the transformer's arguments, by name
 Generators = torch.Generator | list[torch.Generator] | None
+Labels = int | str | Sequence[int | str] | Tensor | np.ndarray
+StepCallback = Callable[["MMDiTPipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
 
 logger = logging.get_logger("diffusers.mmdit")
 
-# What a scheduler must agree on with the model. A plain `from_config` gets several of these wrong, silently.
+# Threads may share a pipeline. These are the parts that change themselves when they are used.
+SCHEDULER_LOCK = threading.Lock()
+TOKENIZER_LOCK = threading.Lock()
+VAE_LOCK = threading.Lock()
+
+
+class PipelineError(ValueError):
+    """An argument or a file that the pipeline cannot take."""
+
+
+class NotFiniteError(PipelineError, FloatingPointError):
+    """Sampling overflowed."""
+
+
+# Schedulers
+
 FLOW_SCHEDULERS = ("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete", "UniPCMultistep", "DPMSolverMultistep")
 DDPM_SCHEDULERS = ("DDPM", "DDIM", "UniPCMultistep", "DPMSolverMultistep")
+DISTILLED_SCHEDULERS = ("FlowMatchEulerDiscrete",)
+
+# What a scheduler must agree on with the model. A plain `from_config` gets several of these wrong, silently.
 FLOW_SETTINGS = {
+    "num_train_timesteps": 1000,
     "prediction_type": "flow_prediction",
     "use_flow_sigmas": True,
     "predict_x0": True,
     "final_sigmas_type": "zero",
     "shift_terminal": None,
-    **dict.fromkeys(["use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas"], False),
-    **dict.fromkeys(["use_dynamic_shifting", "invert_sigmas"], False),
+    "use_karras_sigmas": False,
+    "use_exponential_sigmas": False,
+    "use_beta_sigmas": False,
+    "use_lu_lambdas": False,
+    "use_dynamic_shifting": False,
+    "invert_sigmas": False,
 }
 DDPM_SETTINGS = {
+    "num_train_timesteps": 1000,
     "prediction_type": "epsilon",
     "use_flow_sigmas": False,
     "beta_schedule": "linear",
@@ -61,25 +112,40 @@ DDPM_SETTINGS = {
 }
 
 
-def matched_scheduler(scheduler: SchedulerMixin, model: Any, in_pixels: bool) -> SchedulerMixin:
-    """The scheduler, set to the noise process that the model was trained on."""
-    flow = model.prediction_type == "flow_prediction"
-    allowed = FLOW_SCHEDULERS[:1] if model.jump_embedding else FLOW_SCHEDULERS if flow else DDPM_SCHEDULERS
-    if type(scheduler).__name__.removesuffix("Scheduler") not in allowed:
-        kind = "distilled" if model.jump_embedding else "flow" if flow else "DDPM"
-        choices = ", ".join(f"{name}Scheduler" for name in allowed)
-        raise ValueError(f"{type(scheduler).__name__} cannot sample this {kind} model; use one of: {choices}.")
-    config, accepted = scheduler.config, inspect.signature(type(scheduler).__init__).parameters
-    wanted: dict[str, Any] = {"num_train_timesteps": 1000, **(FLOW_SETTINGS if flow else DDPM_SETTINGS)}
+def check_scheduler(scheduler: SchedulerMixin, model: Json) -> None:
+    allowed: tuple[str, ...]
+    if model["jump_embedding"]:
+        kind, allowed = "distilled", DISTILLED_SCHEDULERS
+    elif model["prediction_type"] == "flow_prediction":
+        kind, allowed = "flow", FLOW_SCHEDULERS
+    else:
+        kind, allowed = "DDPM", DDPM_SCHEDULERS
+    name = type(scheduler).__name__
+    if name.removesuffix("Scheduler") not in allowed:
+        choices = ", ".join(f"{choice}Scheduler" for choice in allowed)
+        raise PipelineError(f"{name} cannot sample this {kind} model; use one of: {choices}.")
+
+
+def matched_scheduler(scheduler: SchedulerMixin, model: Json, in_pixels: bool) -> SchedulerMixin:
+    """The scheduler, set to the noise process that the transformer with the config `model` was trained on."""
+    check_scheduler(scheduler, model)
+    config = scheduler.config
+    accepted = inspect.signature(type(scheduler).__init__).parameters
+    is_flow = model["prediction_type"] == "flow_prediction"
+    wanted = dict(FLOW_SETTINGS if is_flow else DDPM_SETTINGS)
     if not in_pixels:
         wanted |= {"clip_sample": False, "thresholding": False}
     if not config.get("algorithm_type", "+").endswith("+"):
         wanted["algorithm_type"] = "dpmsolver++"
-    own, other = ("flow_shift", "shift") if "flow_shift" in accepted else ("shift", "flow_shift")
-    if flow and config.get(own) == 1 and own in config.get("_use_default_values", ()):
-        wanted[own] = config.get(other, 1.0)  # the same setting, under the previous scheduler's name for it
+    # Schedulers have two names for the shift, so `from_config` leaves it at its default when it crosses over.
+    for own_name, other_name in (("flow_shift", "shift"), ("shift", "flow_shift")):
+        was_left_out = config.get(own_name) == 1 and own_name in config.get("_use_default_values", ())
+        if is_flow and was_left_out:
+            wanted[own_name] = config.get(other_name, 1.0)
     changes = {key: value for key, value in wanted.items() if key in accepted and config[key] != value}
-    return type(scheduler).from_config(config, **changes) if changes else scheduler
+    if not changes:
+        return scheduler
+    return type(scheduler).from_config(config, **changes)
 
 
 def set_timesteps(scheduler: SchedulerMixin, steps: int, device: torch.device) -> None:
@@ -90,23 +156,29 @@ def set_timesteps(scheduler: SchedulerMixin, steps: int, device: torch.device) -
         scheduler.set_timesteps(sigmas=sigmas, device=device)
         return
     if name == "FlowMatchHeunDiscreteScheduler":  # takes no sigmas, but spaces its own between these two
-        scheduler.sigma_max, scheduler.sigma_min = sigmas[0], sigmas[-1]
+        scheduler.sigma_max = sigmas[0]
+        scheduler.sigma_min = sigmas[-1]
     scheduler.set_timesteps(steps, device=device)
 
 
 def add_noise(data: Tensor, noise: Tensor, levels: tuple[Tensor, Tensor]) -> Tensor:
     """Mix by the transformer's `noise_levels`."""
-    return torch.addcmul(levels[0] * data, levels[1], noise)
+    data_level, noise_level = levels
+    return torch.addcmul(data_level * data, noise_level, noise)
+
+
+# Latents
 
 
 def vae_factor(vae: ModelMixin | None) -> int:
+    """How many pixels make one side of a latent."""
     if vae is None:
         return 1
     return getattr(vae, "spatial_compression_ratio", None) or 2 ** (len(vae.config.block_out_channels) - 1)
 
 
 def latent_statistics(vae: ModelMixin, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The shift and scale that give the VAE's latents unit variance."""
+    """The shift and scale that give the VAE's latents unit variance, each (C or 1, 1, 1)."""
     config = vae.config
     shift = like.new_tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
     scale = config.scaling_factor / like.new_tensor(config.get("latents_std") or 1.0)
@@ -116,94 +188,754 @@ def latent_statistics(vae: ModelMixin, like: Tensor) -> tuple[Tensor, Tensor]:
 @contextlib.contextmanager
 def overflow_guard(vae: ModelMixin, device: torch.device) -> Iterator[None]:
     """Many VAEs overflow in fp16 and give black images; they say so with `force_upcast`."""
-    fragile = vae.config.get("force_upcast", False)
-    half_weights = fragile and vae.dtype == torch.float16
-    half_autocast = fragile and torch.get_autocast_dtype(device.type) == torch.float16
-    with torch.autocast(device.type, enabled=False) if half_autocast else contextlib.nullcontext():
-        try:
-            if half_weights:
+    with contextlib.ExitStack() as stack:
+        if vae.config.get("force_upcast", False):
+            stack.enter_context(VAE_LOCK)
+            if torch.get_autocast_dtype(device.type) == torch.float16:
+                stack.enter_context(torch.autocast(device.type, enabled=False))
+            if vae.dtype == torch.float16:
+                stack.callback(vae.half)
                 vae.float()
-            yield
-        finally:
-            if half_weights:
-                vae.half()
+        yield
 
 
 def encode_images(vae: ModelMixin | None, images: Tensor) -> Tensor:
-    """From pixels in [-1, 1] to what the transformer models."""
+    """From pixels (B, C, H, W) in [-1, 1] to what the transformer models."""
     if vae is None:
         return images
+    at_once = max(1, VAE_SLICE_PIXELS // images[0, 0].numel())
+    codes = []
     with overflow_guard(vae, images.device):
-        slices = images.split(max(1, VAE_SLICE_PIXELS // images[0, 0].numel()))
-        codes = (vae.encode(part.to(vae.dtype), return_dict=False)[0] for part in slices)
-        latents = torch.cat([code if isinstance(code, Tensor) else code.mode() for code in codes]).float()
+        for part in images.split(at_once):
+            code = vae.encode(part.to(vae.dtype), return_dict=False)[0]
+            codes.append(code if isinstance(code, Tensor) else code.mode())
+    latents = torch.cat(codes).float()
     shift, scale = latent_statistics(vae, latents)
     return (latents - shift) * scale
 
 
 def decode_latents(vae: ModelMixin | None, latents: Tensor) -> Tensor:
+    """From what the transformer models to pixels (B, C, H, W) in about [-1, 1]."""
     if vae is None:
         return latents
     shift, scale = latent_statistics(vae, latents)
-    slices = (latents / scale + shift).split(max(1, VAE_SLICE_PIXELS // (latents[0, 0].numel() * vae_factor(vae) ** 2)))
+    pixels_each = latents[0, 0].numel() * vae_factor(vae) ** 2
+    parts = (latents / scale + shift).split(max(1, VAE_SLICE_PIXELS // pixels_each))
     with overflow_guard(vae, latents.device):
-        return torch.cat([vae.decode(part.to(vae.dtype), return_dict=False)[0].float() for part in slices])
+        return torch.cat([vae.decode(part.to(vae.dtype), return_dict=False)[0].float() for part in parts])
+
+
+# Pictures
+
+
+def shrink(images: Tensor, size: Sequence[int]) -> Tensor:
+    """The small pictures from which an upsampler should restore `images`."""
+    return F.interpolate(images, tuple(size), mode="bilinear", antialias=True)
+
+
+def upsampler_input(small: Tensor, noise: Tensor) -> Tensor:
+    """`low_resolution`, from small pictures in [-1, 1]. The noise hides the flaws of generated ones."""
+    return small + UPSAMPLER_NOISE * noise
 
 
 def to_pil(images: Tensor) -> list[Image.Image]:
     """From (B, C, H, W) in [0, 1]."""
     if images.shape[1] > 4:
-        raise ValueError(f'{images.shape[1]} channels are no picture: give the pipeline a vae, or ask for "latent".')
-    pixels = (images * 255).round().byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
-    return [Image.fromarray(image) for image in pixels]
+        raise PipelineError(f'{images.shape[1]} channels are no picture: give the pipeline a vae, or ask for "latent".')
+    pixels = (images * 255).round().byte().permute(0, 2, 3, 1).squeeze(3)  # (B, H, W, C), or (B, H, W) if grey
+    return [Image.fromarray(image) for image in pixels.cpu().numpy()]
 
 
-def read_images(
-    given: PipelineImageInput, channels: int, size: Sequence[int] | None = None, background: str = "white"
-) -> Tensor:
+def is_deep(picture: Image.Image) -> bool:
+    """Whether it has more than 8 bits, which Pillow's `convert` would clip to white."""
+    return picture.mode[0] in "IF"
+
+
+def check_numbers(values: np.ndarray) -> None:
+    if not np.isfinite(values).all():
+        raise PipelineError("The picture has pixels that are not numbers.")
+
+
+def value_range(values: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest value, leaving out a few hot or dead pixels that lie far from the rest."""
+    ordered = np.sort(values, axis=None).astype(np.float64)
+    suspects = min(6 + ordered.size // 2000, ordered.size // 16)
+    inner_low = ordered[suspects]
+    inner_high = ordered[-1 - suspects]
+    margin = (inner_high - inner_low) / 4
+    ordinary = ordered[(ordered >= inner_low - margin) & (ordered <= inner_high + margin)]
+    if ordinary[0] == ordinary[-1]:
+        ordinary = ordered
+    return float(ordinary[0]), float(ordinary[-1])
+
+
+def black_and_white(values: np.ndarray) -> tuple[float, float]:
+    """What they are in a deep picture, which does not say. These are the trainer's rules, for a set of one."""
+    low, high = value_range(values)
+    if values.dtype.kind != "f":
+        if low < 0 or high > 65535:
+            return min(low, 0), high
+        bits = int(high).bit_length()
+        if bits <= 1:
+            return 0, 1
+        return 0, 65535 if bits >= 15 else 2 ** max(bits, 8) - 1
+    for white, least_peak, greatest_peak in ((1, 1 / 8, 1.1), (255, 32, 280), (65535, 2**14, 72_000)):
+        if low >= -0.1 * white and least_peak <= high <= greatest_peak:
+            return 0, white
+    if -1.1 <= low <= -1 / 8 and high <= 1.1:
+        return -1, 1
+    if 0 <= low <= high / 2 or low == high > 0:
+        return 0, high
+    return low, high
+
+
+def deep_values(stored: np.ndarray) -> np.ndarray:
+    """In [0, 1]."""
+    check_numbers(stored)
+    black, white = black_and_white(stored)
+    span = (white - black) or 1
+    return ((stored.astype(np.float32) - black) / span).clip(0, 1)
+
+
+def picture_values(picture: Image.Image, channels: int) -> np.ndarray:
+    """(H, W) or (H, W, 3), upright and on white."""
+    picture = ImageOps.exif_transpose(picture)
+    if is_deep(picture):
+        stored = np.asarray(picture)
+        values = deep_values(stored)
+        if "transparency" in picture.info:
+            values[stored == picture.info["transparency"]] = 1
+        return values
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return np.array(picture.convert("L" if channels == 1 else "RGB"))
+
+
+def as_batch(image: object) -> Tensor:
+    """An array with its channels last, or a tensor with them first, as (B, C, H, W)."""
+    if not isinstance(image, np.ndarray | Tensor):
+        raise PipelineError(f"An image must be a PIL image, an array or a tensor, not {type(image).__name__}.")
+    if not 2 <= image.ndim <= 4 or 0 in image.shape:
+        raise PipelineError(f"An image needs 2 to 4 axes, none of them empty; this has shape {tuple(image.shape)}.")
+    if isinstance(image, np.ndarray):
+        image = torch.tensor(np.ascontiguousarray(image))
+        if image.ndim > 2:
+            image = image.movedim(-1, -3)
+    return image[(None,) * (4 - image.ndim)]
+
+
+def as_list(given: PipelineImageInput) -> list[PipelineImageInput]:
+    if not isinstance(given, list | tuple):
+        return [given]
+    if not given:
+        raise PipelineError("The list of images is empty.")
+    return list(given)
+
+
+def read_images(given: PipelineImageInput, channels: int, size: Sequence[int] | None = None) -> Tensor:
     """PIL images, or arrays or tensors in [0, 1], as (B, C, H, W) in [0, 1]."""
     batches = []
-    for item in given if isinstance(given, list | tuple) else [given]:
+    for item in as_list(given):
         if isinstance(item, Image.Image):
-            item = ImageOps.exif_transpose(item)
-            if item.has_transparency_data:
-                item = Image.alpha_composite(Image.new("RGBA", item.size, background), item.convert("RGBA"))
-            deep = item.mode.startswith("I")
-            item = (
-                np.array(item, np.float32) / 65535 if deep else np.array(item.convert("L" if channels == 1 else "RGB"))
-            )
-        if isinstance(item, np.ndarray):
-            item = torch.tensor(item) if item.ndim == 2 else torch.tensor(item).movedim(-1, -3)
-        if not isinstance(item, Tensor):
-            raise ValueError(f"An image must be a PIL image, an array or a tensor, not {type(item).__name__}.")
-        item = item / 255 if item.dtype == torch.uint8 else item.float()
-        item = item[(None,) * (4 - item.ndim)]
-        if item.shape[1] not in (1, channels) or item.min() < -1e-3 or item.max() > 1 + 1e-3:
-            found = f"{item.shape[1]} in [{item.min():.3g}, {item.max():.3g}]"
-            raise ValueError(f"An image needs {channels} channels with values in [0, 1]; this has {found}.")
-        if size and item.shape[2:] != tuple(size):
-            item = F.interpolate(item, tuple(size), mode="bicubic", antialias=True).clamp(0, 1)
-        batches.append(item.expand(-1, channels, -1, -1))
+            item = picture_values(item, channels)
+        batch = as_batch(item)
+        batch = batch / 255 if batch.dtype == torch.uint8 else batch.float()
+        in_range = batch.min() >= -1e-3 and batch.max() <= 1 + 1e-3
+        if batch.shape[1] not in (1, channels) or not in_range:
+            found = f"{batch.shape[1]} in [{batch.min():.3g}, {batch.max():.3g}]"
+            raise PipelineError(f"An image needs {channels} channels with values in [0, 1]; this has {found}.")
+        if size and batch.shape[2:] != tuple(size):
+            batch = F.interpolate(batch, tuple(size), mode="bicubic", antialias=True).clamp(0, 1)
+        batches.append(batch.expand(-1, channels, -1, -1))
     if len({batch.shape[2:] for batch in batches}) > 1:
-        raise ValueError("The images differ in size; pass `height` and `width`.")
+        raise PipelineError("The images differ in size; pass `height` and `width`.")
     return torch.cat(batches)
 
 
-def stretch(batch: Tensor, prompts: int, repeats: int, name: str) -> Tensor:
-    """Give each output image its own row, from one in all, one for each prompt, or one each already."""
-    if len(batch) not in (1, prompts, prompts * repeats):
-        raise ValueError(f"Got {len(batch)} of `{name}` for {prompts} prompts or labels; pass one, or one for each.")
-    return batch.repeat_interleave(prompts * repeats // len(batch), dim=0)
+def marked_by_brightness(values: np.ndarray) -> np.ndarray:
+    """(H, W) in [0, 1]. In a mask of zeros and one other value, that value is white, whatever it is."""
+    check_numbers(values)
+    peak = float(values.max())
+    if values.min() == 0 and np.isin(values, (0, peak)).all():
+        return (values > 0).astype(np.float32)
+    white = next((white for white in (1, 255, 65535) if peak <= 1.5 * white), peak)
+    return (values.astype(np.float32) / white).clip(0, 1)
+
+
+def marked_by_alpha(grey: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    """A partly clear mask is either paint on a clear layer, or something opaque with a part erased. All are (H, W)."""
+    opacity = alpha / max(alpha.max(), np.float32(1e-6))  # a translucent brush counts in full
+    visible = grey[opacity >= 0.5]
+    if not visible.size:
+        return opacity
+    is_flat = np.ptp(visible) < 0.1
+    is_black_and_white = np.isin(visible, (0, 1)).all()
+    if visible.max() > 0.9 and (is_flat or is_black_and_white):  # white is redrawn, as in any other mask
+        return grey * opacity
+    border = np.concatenate([opacity[0], opacity[-1], opacity[:, 0], opacity[:, -1]])
+    if is_flat and border.mean() <= 0.5:
+        return opacity
+    return 1 - opacity
+
+
+def mask_weights(mask: Image.Image) -> np.ndarray:
+    """(H, W) in [0, 1]: how much a person meant each pixel to be redrawn."""
+    mask = ImageOps.exif_transpose(mask)
+    if is_deep(mask):
+        return marked_by_brightness(np.asarray(mask))
+    grey, alpha = (np.asarray(band, np.float32) for band in mask.convert("RGBA").convert("LA").split())
+    if alpha.min() < 128:
+        return marked_by_alpha(grey / 255, alpha / 255)
+    return marked_by_brightness(grey)
+
+
+def read_masks(given: PipelineImageInput, size: Sequence[int]) -> Tensor:
+    """(B, 1, H, W), true where the picture is redrawn."""
+    weights = []
+    for item in as_list(given):
+        if isinstance(item, Image.Image):
+            weights.append(mask_weights(item))
+            continue
+        batch = as_batch(item)
+        if batch.shape[1] != 1:
+            raise PipelineError(f"As an array or a tensor, `mask_image` needs one channel, not {batch.shape[1]}.")
+        weights.extend(marked_by_brightness(mask) for mask in batch[:, 0].float().cpu().numpy())
+    redraw = read_images(weights, 1, size) >= 0.5
+    if not redraw.flatten(1).any(1).all():
+        height, width = size
+        raise PipelineError(f"`mask_image` selects nothing at {height} x {width}; paint the part to redraw in white.")
+    return redraw
+
+
+# The sampling loop
+
+
+def call_inputs(model: Json, has_text_encoder: bool) -> tuple[str, ...]:
+    """The arguments of a call that say what to draw, for a transformer with the config `model`."""
+    inputs = []
+    if model.get("text_dim") and has_text_encoder:
+        inputs.append("prompt")
+    elif model.get("text_dim"):
+        inputs.append("prompt_embeds")
+    elif model.get("class_names"):
+        inputs.append("class_labels")
+    if model.get("upsample_from"):
+        inputs.append("image")
+    return tuple(inputs)
+
+
+@dataclass
+class Text:
+    """A call's prompt or its negative prompt, as words or as embeddings."""
+
+    prompt: str | Sequence[str] | None
+    embeds: Tensor | None  # (B, tokens, width)
+    attention_mask: Tensor | None  # (B, tokens)
+    pooled_embeds: Tensor | None  # (B, pooled width)
+
+    @property
+    def is_given(self) -> bool:
+        return any(value is not None for value in vars(self).values())
+
+
+@dataclass
+class BatchLayout:
+    """A call draws `repeats` images for each of its `prompts`, which may also be labels or pictures."""
+
+    prompts: int
+    repeats: int
+
+    @property
+    def size(self) -> int:
+        return self.prompts * self.repeats
+
+    def spread(self, rows: Tensor, name: str) -> Tensor:
+        """Give each image its own row, from one in all, one for each prompt, or one each already."""
+        if len(rows) not in (1, self.prompts, self.size):
+            raise PipelineError(
+                f"Got {len(rows)} of `{name}` for {self.prompts} prompts or labels; pass one, or one for each."
+            )
+        return rows.repeat_interleave(self.size // len(rows), dim=0)
 
 
 def join(first: Conditioning, second: Conditioning) -> Conditioning:
     """One batch of both, with the shorter text padded (and so masked)."""
 
     def padded(value: Tensor, other: Tensor) -> Tensor:
-        missing = max(0, other.shape[1] - value.shape[1]) if value.ndim > 1 else 0
-        return F.pad(value, (0, 0) * (value.ndim - 2) + (0, missing)) if missing else value
+        if value.ndim == 1 or value.shape[1] >= other.shape[1]:
+            return value
+        later_axes = (0, 0) * (value.ndim - 2)
+        return F.pad(value, (*later_axes, 0, other.shape[1] - value.shape[1]))
 
     return {key: torch.cat([padded(value, second[key]), padded(second[key], value)]) for key, value in first.items()}
+
+
+def without_idle_mask(conditioning: Conditioning) -> Conditioning:
+    """The fastest attention kernels take no mask, so one that hides nothing is left out."""
+    return {key: value for key, value in conditioning.items() if key != "encoder_attention_mask" or not value.all()}
+
+
+@dataclass
+class Guidance:
+    """Steering away from a worse prediction (Ho and Salimans 2022), at some noise levels (Kynkäänniemi et al. 2024)."""
+
+    scale: float
+    interval: Sequence[float]  # of timestep / 1000
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.scale <= MOST_GUIDANCE:
+            raise PipelineError(f"`guidance_scale` must be from 0 to {MOST_GUIDANCE}, not {self.scale}.")
+        if len(self.interval) != 2 or not 0 <= self.interval[0] <= self.interval[1] <= 1:
+            raise PipelineError(f"`guidance_interval` must be a range within 0 and 1, not {self.interval}.")
+
+    @property
+    def is_on(self) -> bool:
+        return self.scale != 1
+
+    def applies_at(self, timestep: float) -> bool:
+        low, high = self.interval
+        return self.is_on and low <= timestep / 1000 <= high
+
+
+class Extrapolator:
+    """Makes Euler's steps second order at no cost (Adams-Bashforth): it hands them the velocity at their middle."""
+
+    def __init__(self, sigmas: Tensor) -> None:
+        self.step_sizes = sigmas.diff().tolist()
+        self.previous: Tensor | None = None
+
+    def __call__(self, velocity: Tensor, index: int) -> Tensor:
+        previous = self.previous
+        self.previous = velocity
+        if previous is None:
+            return velocity
+        return velocity + (velocity - previous) * self.step_sizes[index] / (2 * self.step_sizes[index - 1])
+
+
+class Predictor:
+    """The model as the sampling loop sees it, with its conditioning and guidance inside. Each call has its own."""
+
+    def __init__(
+        self,
+        model: ModelCall,
+        guide: ModelCall | None,
+        timesteps: Tensor,
+        positive: Conditioning,
+        negative: Conditioning,
+        guidance: Guidance,
+        takes_jump: bool,
+    ) -> None:
+        self.model = model
+        self.guide = guide
+        self.timesteps = timesteps
+        self.host_timesteps = [*timesteps.tolist(), 0.0]  # reading them at each step would wait for the device
+        self.guidance = guidance
+        self.takes_jump = takes_jump
+        self.positive = without_idle_mask(positive)
+        self.both: Conditioning | None = None
+        if guide:
+            self.negative = without_idle_mask(positive | negative)
+            self.negative.pop("class_labels", None)  # which leaves its own null label, whatever classes were added
+        elif negative:
+            self.both = without_idle_mask(join(positive, positive | negative))
+
+    def __call__(self, latents: Tensor, index: int) -> Tensor:
+        """The prediction for `latents` (B, C, H, W) at the step with this index."""
+        is_guided = self.guidance.applies_at(self.host_timesteps[index])
+        if is_guided and self.guide:
+            positive = self.evaluate(self.model, latents, index, self.positive)
+            negative = self.evaluate(self.guide, latents, index, self.negative)
+        elif is_guided and self.both:
+            positive, negative = self.evaluate(self.model, torch.cat([latents, latents]), index, self.both).chunk(2)
+        else:
+            return self.evaluate(self.model, latents, index, self.positive)
+        return negative.lerp(positive, self.guidance.scale)
+
+    def evaluate(self, model: ModelCall, latents: Tensor, index: int, conditioning: Conditioning) -> Tensor:
+        times = {"timestep": self.timesteps[index].float().expand(len(latents))}
+        if self.takes_jump:
+            times["jump"] = times["timestep"] - self.host_timesteps[index + 1]
+        return model(hidden_states=latents, **times, **conditioning)
+
+
+@dataclass
+class Edit:
+    """A picture to start from (Meng et al. 2022), and the part of it that may change."""
+
+    pixels: Tensor  # (B, C, H, W) in [0, 1]
+    original: Tensor  # (B, c, h, w): the same, as the transformer sees it
+    noise: Tensor  # (B, c, h, w)
+    noise_levels: Callable[[Tensor], tuple[Tensor, Tensor]]
+    redraw: Tensor | None = None  # (B, 1, H, W); None redraws everything
+    keep: Tensor | None = None  # (B, 1, h, w): the latents that `redraw` does not touch
+
+    def first_step(self, steps: int, strength: float | None) -> int:
+        if strength is None:
+            strength = 0.6 if self.redraw is None else 1.0
+        return steps - max(1, round(steps * strength))
+
+    def noised(self, timestep: Tensor) -> Tensor:
+        return add_noise(self.original, self.noise, self.noise_levels(timestep))
+
+    def restore_latents(self, latents: Tensor, timesteps_left: Tensor) -> Tensor:
+        """Put the kept part back, as noisy as the next step expects it."""
+        if self.keep is None:
+            return latents
+        known = self.noised(timesteps_left[0]) if len(timesteps_left) else self.original
+        return torch.where(self.keep, known, latents)
+
+    def restore_pixels(self, images: Tensor) -> Tensor:
+        """A VAE does not give back exactly what it was given."""
+        if self.redraw is None:
+            return images
+        return torch.where(self.redraw, images, self.pixels)
+
+
+# Stored weights
+
+WEIGHTS_FILE = re.compile(
+    r"(?:diffusion_pytorch_)?model"
+    r"(?:(?:\.(?P<variant>[\w-]+?))?(?:-\d{5}-of-\d{5})?\.safetensors"
+    r"|\.safetensors\.index(?:\.(?P<index_variant>[\w-]+))?\.json)"
+)
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+)
+SEAL = "<!-- Generated card {}. Once edited, it is never overwritten. -->"
+FINGERPRINT_VALUES = 1024  # from the start of each weight
+
+
+def variant_of(name: str) -> str | None:
+    """The variant that a file of weights belongs to: "" for the plain weights, and None for any other file."""
+    match = WEIGHTS_FILE.fullmatch(name)
+    if match is None:
+        return None
+    return match["variant"] or match["index_variant"] or ""
+
+
+def is_pipeline_file(name: str) -> bool:
+    """Whether saving a pipeline can write a file with this path, which is relative and has forward slashes."""
+    component, _, file = name.rpartition("/")
+    if component in MODELS and (file == "config.json" or variant_of(file) is not None):
+        return True
+    if component == "tokenizer":
+        return file in TOKENIZER_FILES
+    if component in TRANSFORMERS:
+        return file == "modeling_mmdit.py"
+    return name in (INDEX, "pipeline_mmdit.py", "scheduler/scheduler_config.json")
+
+
+def pipeline_files(folder: Path) -> list[str]:
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    names = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
+    return sorted(filter(is_pipeline_file, names))
+
+
+def weight_files(model_folder: Path) -> list[Path]:
+    """One whole set of a model's weights: the plain one, or else its first variant."""
+    sets: dict[str, list[Path]] = {}
+    for path in sorted(model_folder.glob("*.safetensors")):
+        variant = variant_of(path.name)
+        if variant is not None:
+            sets.setdefault(variant, []).append(path)
+    return sets[min(sets)] if sets else []
+
+
+def weights_digest(folder: Path) -> str:
+    """Names the exact files of a pipeline's transformer. An evaluation records it."""
+    digests = []
+    for path in weight_files(folder / "transformer"):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashlib.sha256(json.dumps([digests]).encode()).hexdigest()[:20]
+
+
+def fingerprint(weights: Mapping[str, Tensor]) -> list[str]:
+    """Digests of a sample of the weights as they are, and as fp16 and bf16 would round them.
+
+    Class rows are left out, since adapters add to them.
+    """
+    names = sorted(weights.keys() - {"label_embedding.weight"})
+    sample = torch.cat([weights[name].detach().flatten()[:FINGERPRINT_VALUES].float().cpu() for name in names])
+    roundings = (sample.to(dtype).float() for dtype in (torch.float32, torch.float16, torch.bfloat16))
+    return [hashlib.sha256(values.numpy().tobytes()).hexdigest()[:20] for values in roundings]
+
+
+def same_weights(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Of two fingerprints: whether the weights are equal, or the one a rounding of the other."""
+    return bool(first and second) and (first[0] in second or second[0] in first)
+
+
+def offloaded_weight(layer: nn.Module, name: str) -> Tensor:
+    """Sequential offloading leaves a placeholder in the layer, and keeps the weight in one of its hooks."""
+    hook: Any = layer._hf_hook
+    maps = (getattr(part, "weights_map", None) for part in getattr(hook, "hooks", [hook]))
+    return next(weights for weights in maps if weights is not None)[name]
+
+
+def model_fingerprint(model: nn.Module) -> list[str]:
+    """That of the model under any adapters, whether it is compiled or offloaded."""
+    weights = {}
+    for prefix, layer in model.named_modules():
+        if "lora_" in prefix:
+            continue
+        for name, weight in layer.named_parameters(recurse=False):
+            path = [part for part in [*prefix.split("."), name] if part not in ("", "_orig_mod", "base_layer")]
+            values = offloaded_weight(layer, name) if weight.is_meta else weight
+            weights[".".join(path)] = values.detach().flatten()[:FINGERPRINT_VALUES].clone()
+    return fingerprint(weights)
+
+
+def folder_fingerprint(folder: Path) -> list[str]:
+    """That of a saved pipeline's transformer; empty if the folder has none that can be read."""
+    weights = {}
+    for path in weight_files(folder / "transformer"):
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    weights[name] = file.get_tensor(name).flatten()[:FINGERPRINT_VALUES].clone()
+        except SafetensorError:
+            return []
+    return fingerprint(weights) if weights else []
+
+
+def read_record(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise PipelineError(f"{path} is not valid JSON: {error}") from error
+
+
+def shareable(training: Json | None) -> Json | None:
+    """The training record without `prompt`, in which version 0.2.0 could store a training caption."""
+    if training is None:
+        return None
+    return {key: value for key, value in training.items() if key != "prompt"}
+
+
+def sealed(text: str) -> str:
+    """A generated card ends in its own checksum, which tells it from one that someone has edited."""
+    checksum = hashlib.sha256(text.encode()).hexdigest()[:16]
+    return f"{text}\n\n{SEAL.format(checksum)}\n"
+
+
+def was_edited(path: Path) -> bool:
+    if not path.exists():
+        return False
+    text = path.read_text("utf-8", errors="replace")
+    # A repo created on the Hub's website starts with a licence and nothing else.
+    if re.fullmatch(r"\s*(---\s*license: \S+\s*---)?\s*", text):
+        return False
+    return text != sealed(text.rpartition("\n\n")[0])
+
+
+def tidy_configs(folder: Path, variant: str | None) -> None:
+    """The libraries record local paths in configs, and a dtype that would then apply to every variant."""
+    for path in [folder / INDEX, *folder.glob("*/*config.json")]:
+        config = {key: value for key, value in read_record(path).items() if not key.endswith("name_or_path")}
+        if variant:
+            config.pop("dtype", None)
+        path.write_text(json.dumps(config, indent=2) + "\n")
+
+
+def replace_file(source: Path, target: Path) -> None:
+    """Windows refuses while a virus scanner has either open, which seldom lasts."""
+    for pause in (0.05, 0.2, 0.5, 1, 2, 4):
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    source.replace(target)
+
+
+def move_pipeline(source: Path, folder: Path, variant: str | None, replaces_another: bool) -> None:
+    """Move a whole pipeline into `folder`, the index last, and delete what would shadow or misdescribe it."""
+    written = [path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()]
+    components = {name.partition("/")[0] for name in written}
+    stale = []
+    for name in set(pipeline_files(folder)).difference(written):
+        component, _, file = name.partition("/")
+        is_other_variant = variant_of(file) not in (None, variant or "")
+        if replaces_another or (component in components and not is_other_variant):
+            stale.append(name)
+    if replaces_another:
+        stale += [SAMPLES, LOSS_PLOT, RESULTS, ADAPTER]
+    if replaces_another and not was_edited(folder / CARD):
+        stale.append(CARD)
+    for name in sorted(written, key=lambda name: name == INDEX):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copymode(source / INDEX, source / name)  # safetensors writes for the owner only
+        replace_file(source / name, folder / name)
+    for name in stale:
+        (folder / name).unlink(missing_ok=True)
+
+
+# Copies of training images
+
+
+class Copies(TypedDict):
+    """How many of a model's samples were copies. A model that nobody tried to measure has no such record."""
+
+    share: float | None  # None: training was stopped, and had no time to measure
+    samples: int
+    evaluated: NotRequired[bool]  # whether `mmdit evaluate` found it, and not the trainer
+
+
+def copies_too_much(share: float | None) -> bool:
+    return share is not None and share > MOST_COPIES
+
+
+def worst_copies(*records: Copies | None) -> Copies | None:
+    """Not knowing is worse than any share that is allowed, and better than any that is not."""
+
+    def badness(record: Copies) -> tuple[float, bool]:
+        if record["share"] is None:
+            return MOST_COPIES, True
+        return record["share"], False
+
+    return max(filter(None, records), key=badness, default=None)
+
+
+def current_results(folder: Path) -> list[Json]:
+    """The evaluations of the very weights in a pipeline's folder; training on makes earlier ones void."""
+    if not (folder / RESULTS).is_file():
+        return []
+    results = read_record(folder / RESULTS)
+    is_ours = isinstance(results, list) and all(isinstance(entry, dict) and "weights" in entry for entry in results)
+    if not is_ours:
+        return []
+    digest = weights_digest(folder)
+    return [result for result in results if result["weights"] == digest]
+
+
+def with_evaluations(record: Copies | None, folder: Path) -> Copies | None:
+    """`record` of the weights in `folder`, once its evaluations are counted. They settle an unknown share."""
+    evaluated = [
+        Copies(share=result["metrics"][COPIES_METRIC], samples=result["num_samples"], evaluated=True)
+        for result in current_results(folder)
+        if COPIES_METRIC in result["metrics"]
+    ]
+    if evaluated and record and record["share"] is None:
+        record = None
+    return worst_copies(record, *evaluated)
+
+
+def folder_copies(folder: Path) -> Copies | None:
+    """All that is known of a saved pipeline."""
+    if not (folder / INDEX).is_file():
+        return None
+    training = read_record(folder / INDEX).get("training") or {}
+    return with_evaluations(training.get("copies"), folder)
+
+
+def reason_to_stay_private(record: Copies | None) -> str | None:
+    """Why a model with this record must not be made public unasked, or None if it may be."""
+    if record is None:
+        return None
+    share = record["share"]
+    if share is None:
+        finding = (
+            "This model was saved without a check for copies of its training images, so it was not made public."
+            " `mmdit evaluate FOLDER --data TRAINING_DATA` does that check."
+        )
+    elif copies_too_much(share):
+        finding = (
+            f"{share:.1%} of this model's samples are copies of its training images (the limit is {MOST_COPIES:.0%}),"
+            " so it was not made public: anyone with the weights could get those images back."
+        )
+    else:
+        return None
+    return (
+        f"{finding} You can push it to a private repo, by leaving out --hub_public (in Python, private=False)."
+        " If the training images may be public too, pass --allow_copies (in Python, allow_copies=True)."
+    )
+
+
+# LoRA
+
+
+@dataclass
+class Adapter:
+    """What the pipeline remembers of a loaded LoRA."""
+
+    digest: str  # of its own weights
+    base: list[str]  # the fingerprint of the weights that it was loaded onto
+    classes: dict[str, Tensor]  # the rows of the classes that it brought
+    copies: Copies | None
+
+
+def find_adapter(
+    source: str, weight_name: str | None = None, subfolder: str | None = None, **download: str | bool | None
+) -> Path:
+    """The file of an adapter that is given as a file, a folder or a Hub id."""
+    path = Path(source).expanduser()
+    weight_name = weight_name or ADAPTER
+    if path.is_dir():
+        path = path / (subfolder or "") / weight_name
+        if not path.is_file():
+            raise PipelineError(f"{source} holds no adapter: it has no {weight_name}.")
+    if path.is_file():
+        return path
+    names = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+    options: Json = {name: download[name] for name in names if name in download}
+    try:
+        return Path(hf_hub_download(source, weight_name, subfolder=subfolder, **options))
+    except (HFValidationError, HfHubHTTPError, EntryNotFoundError) as error:
+        raise PipelineError(f"{source!r} is no file, folder or Hub repo with an adapter: {error}") from error
+
+
+def read_adapter(path: Path) -> tuple[dict[str, Tensor], Json]:
+    """Its weights and its metadata."""
+    try:
+        with safe_open(path, "pt") as file:
+            state = {name: file.get_tensor(name) for name in file.offset_keys()}
+            metadata = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise PipelineError(f"{path} is damaged, or no safetensors file: {error}") from error
+    # The trainer writes an adapter beside a pipeline that has it merged in, and whose record so applies to both.
+    beside = folder_fingerprint(path.parent) if path.name == ADAPTER else []
+    if beside and not same_weights(beside, metadata.get("base_weights", [])):
+        metadata["copies"] = folder_copies(path.parent) or metadata.get("copies")
+        metadata["merged_weights"] = beside
+    return state, metadata
+
+
+def check_adapter_fits(state: Mapping[str, Tensor], model: nn.Module) -> None:
+    layers = {f"transformer.{name}": layer for name, layer in model.named_modules()}
+    targets = {key.partition(".lora_")[0] for key in state}
+    if not targets or not targets <= layers.keys():
+        strangers = sorted(targets - layers.keys())[:3]
+        raise PipelineError(f"This is no LoRA for this model: it has weights for {strangers or 'no layer'}.")
+    for target in sorted(targets):
+        down = state.get(f"{target}.lora_A.weight")  # (rank, inputs, ...)
+        up = state.get(f"{target}.lora_B.weight")  # (outputs, rank, ...)
+        if down is None or up is None:
+            raise PipelineError(f"This LoRA is incomplete: {target} lacks its lora_A or lora_B weight.")
+        weight = getattr(layers[target], "weight", None)
+        if weight is None or weight.shape != (len(up), *down.shape[1:]):
+            raise PipelineError(f"This is no LoRA for this model: its weights for {target} have another shape.")
+
+
+@contextlib.contextmanager
+def without_missing_keys_warning() -> Iterator[None]:
+    """diffusers reports other adapters' weights as missing if the new one's name, such as "b", occurs in theirs."""
+
+    def is_wanted(record: Any) -> bool:
+        return not record.getMessage().startswith("Loading adapter weights from state_dict led to missing keys")
+
+    source = logging.get_logger("diffusers.utils.peft_utils")
+    source.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        source.removeFilter(is_wanted)
 
 
 class MMDiTLoraMixin(LoraBaseMixin):
@@ -211,29 +943,50 @@ class MMDiTLoraMixin(LoraBaseMixin):
 
     _lora_loadable_modules: ClassVar = ["transformer"]
     CLASS_PREFIX = "classes."  # followed by the class's name
-    _adapter_classes: dict[str, dict[str, Tensor]]
+    _adapters: dict[str, Adapter]
 
-    def load_lora_weights(self, source: Any, adapter_name: str | None = None, **kwargs: Any) -> None:
-        named = isinstance(source, dict) or str(source).endswith(".safetensors")
-        options = {"weight_name": None if named else "pytorch_lora_weights.safetensors", "use_safetensors": True}
-        state = _fetch_state_dict(source if isinstance(source, dict) else os.fspath(source), options | kwargs)
-        layers = {f"transformer.{name}": layer for name, layer in self.transformer.named_modules()}
-        rows = {key.removeprefix(self.CLASS_PREFIX): state[key] for key in state if key.startswith(self.CLASS_PREFIX)}
-        targets = {key.partition(".lora_")[0] for key in state if not key.startswith(self.CLASS_PREFIX)}
-        if not targets or not targets <= layers.keys():
-            strangers = sorted(targets - layers.keys())[:3]
-            raise ValueError(f"This is no LoRA for this model: it has weights for {strangers or 'no layer'}.")
-        before = set(self.get_list_adapters().get("transformer", []))
-        self.transformer.load_lora_adapter(state, adapter_name=adapter_name, _pipeline=self)
-        [added] = set(self.get_list_adapters()["transformer"]) - before
-        known = set(self.transformer.config.class_names or []).difference(*self._adapter_classes.values())
-        self._adapter_classes[added] = {name: row for name, row in rows.items() if name not in known}
-        self.transformer.set_classes(self._adapter_classes[added])
+    def load_lora_weights(
+        self,
+        source: str | os.PathLike | dict[str, Tensor],
+        adapter_name: str | None = None,
+        allow_other_base: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Load an adapter and make it the active one. Adapters that are fused by now stay in the weights for good.
+
+        One that was trained on other weights is refused, unless `allow_other_base`.
+        """
+        metadata: Json = {}
+        if isinstance(source, dict):
+            state = source
+        else:
+            state, metadata = read_adapter(find_adapter(os.fspath(source), **kwargs))
+        layers = {key: value for key, value in state.items() if not key.startswith(self.CLASS_PREFIX)}
+        rows = {key.removeprefix(self.CLASS_PREFIX): value for key, value in state.items() if key not in layers}
+        check_adapter_fits(layers, self.transformer)
+        if rows and not self.transformer.config.class_names:
+            raise PipelineError("This is no LoRA for this model: it brings classes, and the model follows none.")
+        adapter = Adapter(fingerprint(layers)[0], model_fingerprint(self.transformer), {}, metadata.get("copies"))
+        if not allow_other_base:
+            self._check_base(adapter, metadata)
+        self._keep_fused(list(self._adapters))
+
+        if adapter_name is None:
+            names = (f"default_{number}" for number in itertools.count(len(self._adapters)))
+            adapter_name = next(name for name in names if name not in self._adapters)
+        settings = {key: value for key, value in metadata.items() if key.startswith("transformer.")}
+        with without_missing_keys_warning():
+            self.transformer.load_lora_adapter(layers, adapter_name=adapter_name, metadata=settings, _pipeline=self)
+        own_classes = set(self.transformer.config.class_names or []) - self._adapter_classes()
+        adapter.classes = {name: row for name, row in rows.items() if name not in own_classes}
+        self._adapters[adapter_name] = adapter
+        self.transformer.set_classes(adapter.classes)
 
     def set_adapters(self, adapter_names: list[str] | str, adapter_weights: Any = None) -> None:
         super().set_adapters(adapter_names, adapter_weights)
         for name in self.get_active_adapters():  # two adapters may each have their own row for one name
-            self.transformer.set_classes(self._adapter_classes.get(name, {}))
+            if name in self._adapters:
+                self.transformer.set_classes(self._adapters[name].classes)
 
     def fuse_lora(self, components: Sequence[str] = ("transformer",), **kwargs: Any) -> None:
         super().fuse_lora(list(components), **kwargs)
@@ -242,30 +995,90 @@ class MMDiTLoraMixin(LoraBaseMixin):
         super().unfuse_lora(list(components), **kwargs)
 
     def delete_adapters(self, adapter_names: list[str] | str) -> None:
-        super().delete_adapters(adapter_names)
-        self._forget([adapter_names] if isinstance(adapter_names, str) else adapter_names)
+        names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)
+        fused = self._keep_fused(names)
+        unfused = [name for name in names if name not in fused]
+        super().delete_adapters(unfused)
+        self._forget(unfused)
 
     def unload_lora_weights(self) -> None:
+        self._keep_fused(list(self._adapters))
         super().unload_lora_weights()
-        self._forget(list(self._adapter_classes))
-        self._merged_adapters: set[str] = set()
+        self._forget(list(self._adapters))
 
-    def _forget(self, adapters: list[str]) -> None:
-        """Drop the classes that came with these adapters, unless they were fused in or another still has them."""
-        gone = {name: self._adapter_classes.pop(name, {}) for name in adapters}
-        kept = [*self._adapter_classes.values(), *(gone[name] for name in gone if name in self._merged_adapters)]
-        self.transformer.set_classes({}, without=set().union(*gone.values()).difference(*kept))
+    def _adapter_classes(self) -> set[str]:
+        return {name for adapter in self._adapters.values() for name in adapter.classes}
+
+    def _fusions(self) -> list[Json]:
+        """Each adapter that is in the weights, and the weights that it went into."""
+        fusions = list((self.config.training or {}).get("fused", []))
+        for name, adapter in self._adapters.items():
+            if name in self.fused_loras:
+                fusions.append({"adapter": adapter.digest, "base": adapter.base})
+        return fusions
+
+    def _check_base(self, adapter: Adapter, metadata: Json) -> None:
+        remedy = "To load it all the same, pass --allow_other_base (in Python, allow_other_base=True)."
+        fusions = self._fusions()
+        trained_on = metadata.get("base_weights")  # version 0.2.0 did not record it
+        is_fused = any(fusion["adapter"] == adapter.digest for fusion in fusions)
+        is_own_pipeline = trained_on is None and same_weights(metadata.get("merged_weights", []), adapter.base)
+        if is_fused or is_own_pipeline:
+            raise PipelineError(f"This adapter is fused into the model already, and would apply twice. {remedy}")
+        if trained_on is None:
+            return
+        ancestors = [adapter.base, *(fusion["base"] for fusion in fusions)]
+        if not any(same_weights(trained_on, ancestor) for ancestor in ancestors):
+            base = metadata.get("base_model") or "the pipeline that its run was given"
+            raise PipelineError(
+                f"This adapter was trained on other weights: its base is {base}. Load it onto that, or use the"
+                f" adapter's own folder as a pipeline, which has it merged in already. {remedy}"
+            )
+
+    def _keep_fused(self, names: Sequence[str]) -> list[str]:
+        """Make the fused ones among these adapters part of the model, which peft would undo at the next load."""
+        fused = [name for name in names if name in self.fused_loras and name in self._adapters]
+        if not fused:
+            return []
+        training = dict(self.config.training or {})
+        training.pop("run", None)  # these are no longer the weights of that run
+        for name in fused:
+            adapter = self._adapters.pop(name)
+            training["fused"] = [*training.get("fused", []), {"adapter": adapter.digest, "base": adapter.base}]
+            if adapter.copies:
+                training["copies"] = worst_copies(training.get("copies"), adapter.copies)
+            for other in self._adapters.values():
+                other.classes = {label: row for label, row in other.classes.items() if label not in adapter.classes}
+        self.register_to_config(training=training)
+        for layer in self.transformer.modules():
+            if hasattr(layer, "merged_adapters"):
+                layer.merged_adapters = [name for name in layer.merged_adapters if name not in fused]
+        super().delete_adapters(fused)
+        self._merged_adapters = self.fused_loras - set(fused)
+        return fused
+
+    def _forget(self, names: Sequence[str]) -> None:
+        """Drop the classes that came with these adapters, unless another still has them."""
+        before = self._adapter_classes()
+        for name in names:
+            self._adapters.pop(name, None)
+        self.transformer.set_classes({}, without=before - self._adapter_classes())
+
+
+# The pipeline
 
 
 class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     """Draws images with an MMDiT, from classes, prompts or nothing, in pixels or in a VAE's latents.
 
     `num_inference_steps` and `guidance_scale` are the defaults of a call. `training` holds the facts for the card.
+    `guide` is a weaker model of the same data, which guidance then steers away from (Karras et al. 2024). With
+    `second_order`, the Euler scheduler is given velocities that are extrapolated from the step before.
     """
 
     scheduler: SchedulerMixin
     model_cpu_offload_seq = "text_encoder->transformer->vae"
-    _optional_components: ClassVar = ["vae", "text_encoder", "tokenizer"]
+    _optional_components: ClassVar = ["vae", "text_encoder", "tokenizer", "guide"]
     _callback_tensor_inputs: ClassVar = ["latents", "prediction"]
 
     def __init__(
@@ -280,14 +1093,21 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         max_sequence_length: int = 77,
         training: dict | None = None,
         format_version: int = FORMAT_VERSION,
+        guide: ModelMixin | None = None,
+        second_order: bool = False,
     ) -> None:
         super().__init__()
         if format_version > FORMAT_VERSION:
-            raise ValueError(f"This pipeline has format {format_version}, newer than {FORMAT_VERSION}; upgrade.")
+            raise PipelineError(f"This pipeline has format {format_version}, newer than {FORMAT_VERSION}; upgrade.")
         if vae is not None and not hasattr(vae, "_hf_hook") and any(weight.is_meta for weight in vae.parameters()):
-            raise ValueError("Some of the vae's weights are missing from its file.")
+            raise PipelineError("Some of the vae's weights are missing from its file.")
         self.register_modules(
-            transformer=transformer, scheduler=scheduler, vae=vae, text_encoder=text_encoder, tokenizer=tokenizer
+            transformer=transformer,
+            scheduler=scheduler,
+            vae=vae,
+            text_encoder=text_encoder,
+            tokenizer=tokenizer,
+            guide=guide,
         )
         self.register_to_config(
             num_inference_steps=num_inference_steps,
@@ -295,13 +1115,23 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             max_sequence_length=max_sequence_length,
             training=training,
             format_version=format_version,
+            second_order=second_order,
         )
-        self._adapter_classes = {}
+        self._adapters = {}
+        self._interrupted: dict[int, bool] = {}  # for each thread that is sampling
 
     @classmethod
     def from_pipe(cls, pipeline: DiffusionPipeline, **kwargs: Any) -> "MMDiTPipeline":
         # diffusers drops a model whose class is not the very one annotated, and this file cannot name ours.
-        return super().from_pipe(pipeline, **(pipeline.components | kwargs))
+        pipe = super().from_pipe(pipeline, **(pipeline.components | kwargs))
+        if pipe.transformer is pipeline.transformer:
+            pipe._adapters = getattr(pipeline, "_adapters", {})
+        return pipe
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The arguments of a call that say what to draw: `prompt`, `prompt_embeds` or `class_labels`, and `image`."""
+        return call_inputs(self.transformer.config, self.text_encoder is not None)
 
     @property
     def class_names(self) -> list[str]:
@@ -310,12 +1140,25 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     @property
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width of the pictures it was trained on."""
+        outermost = self.transformer if self.vae is None else self.vae
         height, width = (side * vae_factor(self.vae) for side in self.transformer.trained_size)
-        return (self.transformer if self.vae is None else self.vae).config.in_channels, height, width
+        return outermost.config.in_channels, height, width
 
-    def class_ids(self, labels: Any) -> Tensor:
+    @property
+    def _interrupt(self) -> bool:
+        """diffusers' way to stop early. Set in a callback, it stops that call; set in any other thread, all of them."""
+        return self._interrupted.get(threading.get_ident(), False)
+
+    @_interrupt.setter
+    def _interrupt(self, value: bool) -> None:
+        threads = list(self._interrupted)
+        if threading.get_ident() in threads:
+            threads = [threading.get_ident()]
+        self._interrupted.update(dict.fromkeys(threads, value))
+
+    def class_ids(self, labels: Labels) -> Tensor:
+        """(B,), from ids or names."""
         names = self.class_names
-        labels = labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels
         ids = {name: index for index, name in enumerate(names)}
 
         def find(label: Any) -> int:
@@ -323,125 +1166,72 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
                 return ids[label]
             if hasattr(label, "__index__") and not isinstance(label, bool) and 0 <= label < len(names):
                 return operator.index(label)
-            shown = ", ".join(map(repr, names[:30])) + ", ..." * (len(names) > 30)
-            raise ValueError(f"Unknown class {label!r}: use an id from 0 to {len(names) - 1}, or a name among {shown}.")
+            shown = ", ".join(map(repr, names[:30]))
+            if len(names) > 30:
+                shown += ", ..."
+            raise PipelineError(
+                f"Unknown class {label!r}: use an id from 0 to {len(names) - 1}, or a name among {shown}."
+            )
 
-        return torch.tensor(
-            [find(label) for label in (labels if isinstance(labels, list | tuple | range) else [labels])]
-        )
+        if isinstance(labels, Tensor | np.ndarray):
+            labels = labels.tolist()
+        if not isinstance(labels, list | tuple | range):
+            return torch.tensor([find(labels)])
+        return torch.tensor([find(label) for label in labels])
 
     def encode_prompt(self, prompt: str | Sequence[str]) -> tuple[Tensor, Tensor]:
         """The `prompt_embeds` (B, tokens, width) and `prompt_attention_mask` (B, tokens) of some prompts."""
         if self.text_encoder is None:
-            raise ValueError("This pipeline has no text encoder: pass `prompt_embeds` (and negative ones to guide).")
+            raise PipelineError(
+                "This pipeline has no text encoder: pass `prompt_embeds`, and either `negative_prompt_embeds` or"
+                " `guidance_scale=1`."
+            )
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         limit = self.config.max_sequence_length
-        tokens = self.tokenizer(prompts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
-        ids, mask = tokens.input_ids.to(self._execution_device), tokens.attention_mask.to(self._execution_device)
+        with TOKENIZER_LOCK:
+            tokens = self.tokenizer(prompts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
+        ids = tokens.input_ids.to(self._execution_device)
+        mask = tokens.attention_mask.to(self._execution_device)
         with torch.autocast(ids.device.type, enabled=False):  # T5 overflows in fp16
             return self.text_encoder(input_ids=ids, attention_mask=mask)[0], mask.bool()
 
     def count_tokens(self, prompts: Sequence[str]) -> list[int]:
         """Their lengths before any cut."""
-        return [len(ids) for ids in self.tokenizer(list(prompts), verbose=False).input_ids]
+        with TOKENIZER_LOCK:
+            return [len(ids) for ids in self.tokenizer(list(prompts), verbose=False).input_ids]
 
-    def _text(self, prompt: Any, embeds: Tensor | None, mask: Tensor | None, pooled: Tensor | None) -> Conditioning:
-        if embeds is None:
-            prompts = [prompt or ""] if isinstance(prompt, str | None) else list(prompt)
-            if not prompts or not all(isinstance(text, str) for text in prompts):
-                raise ValueError("A prompt must be a string, or a list of at least one string.")
-            embeds, mask = self.encode_prompt(prompts)
-            if cut := sum(length > self.config.max_sequence_length for length in self.count_tokens(prompts)):
-                logger.warning(f"{cut} prompts were cut to {self.config.max_sequence_length} tokens.")
-        elif prompt is not None:
-            raise ValueError("Pass a prompt or its embeddings, not both.")
-        mask = torch.ones(embeds.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
-        text = {"encoder_hidden_states": embeds, "encoder_attention_mask": mask}
-        return text if pooled is None else text | {"pooled_projections": pooled}
+    def output_size(
+        self, height: int | None = None, width: int | None = None, latents: Tensor | None = None
+    ) -> tuple[int, int]:
+        """The height and width that a call with these arguments draws. An impossible size is an error."""
+        factor = vae_factor(self.vae)
+        multiple = factor * self.transformer.config.patch_size
 
-    def _conditioning(
-        self, class_labels: Any, text: tuple[Any, ...], negative: tuple[Any, ...], guided: bool
-    ) -> tuple[Conditioning, Conditioning]:
-        """What is asked for, and what guidance steers away from (empty when unguided)."""
-        if class_labels is not None and not self.class_names:
-            raise ValueError("This model has no classes, so it takes no `class_labels`.")
-        if self.transformer.config.text_dim:
-            return self._text(*text), self._text(*negative) if guided else {}
-        if any(value is not None for value in (*text, *negative)):
-            remedy = "; pass `class_labels`" * bool(self.class_names)
-            raise ValueError(f"This model was not trained on text, so it takes no prompt{remedy}.")
-        if not self.class_names:
-            return {}, {}
-        labels = self.class_ids(self.class_names if class_labels is None else class_labels)
-        if not len(labels):
-            raise ValueError("`class_labels` is empty.")
-        return {"class_labels": labels}, {"class_labels": torch.tensor([len(self.class_names)])} if guided else {}
-
-    def _output_size(self, height: int | None, width: int | None, latents: Tensor | None) -> list[int]:
-        factor, trained = vae_factor(self.vae), self.image_shape[1:]
-        step, size = factor * self.transformer.config.patch_size, []
-        for axis, (name, side) in enumerate({"height": height, "width": width}.items()):
-            if side is None:
-                side = trained[axis] if latents is None else latents.shape[axis - 2] * factor
+        def checked(name: str, side: int | None, axis: int) -> int:
+            trained = self.transformer.trained_size[axis] * factor
             largest = self.transformer.largest_size[axis] * factor
-            if side != trained[axis] and (side % step or not 0 < side <= largest):
-                allowed = f"{trained[axis]}, as in training, or a multiple of {step} up to {largest}"
-                raise ValueError(f"`{name}` {side} is not possible; use {allowed}.")
-            size.append(side)
-        return size
+            if side is None:
+                side = trained if latents is None else latents.shape[axis - 2] * factor
+            if side != trained and (side % multiple or not 0 < side <= largest):
+                allowed = f"{trained}, as in training, or a multiple of {multiple} up to {largest}"
+                raise PipelineError(f"`{name}` {side} is not possible; use {allowed}.")
+            return side
 
-    def _denoise(
-        self,
-        predict: Predictor,
-        latents: Tensor,
-        first: int,
-        generator: Generators,
-        after: Callable[[int, Tensor, Tensor], Tensor],
-    ) -> Tensor:
-        """The one sampling loop. `after` takes a step's index, result and prediction, and gives the next input."""
-        scheduler, self._interrupt = self.scheduler, False
-        if hasattr(scheduler, "set_begin_index"):  # else it would search for its place, waiting for the device
-            scheduler.set_begin_index(first)
-        options = {"generator": generator, "use_clipped_model_output": True, "return_dict": False}
-        options = {key: options[key] for key in inspect.signature(scheduler.step).parameters if key in options}
-        for index in self.progress_bar(range(first, len(scheduler.timesteps))):
-            prediction = predict(latents, index)
-            latents = scheduler.step(prediction, scheduler.timesteps[index], latents, **options)[0]
-            latents = after(index, latents, prediction)
-            if self._interrupt:
-                break
-        return latents
+        return checked("height", height, 0), checked("width", width, 1)
 
-    def _model_call(self) -> Callable[..., Tensor]:
-        return lambda hidden_states, **inputs: self.transformer(hidden_states, **inputs, return_dict=False)[0]
-
-    def _predictor(
-        self, wanted: Conditioning, unwanted: Conditioning, scale: float, interval: Sequence[float]
-    ) -> Predictor:
-        """The model as the sampling loop sees it, with its conditioning and guidance inside."""
-        both = join(wanted, wanted | unwanted) if unwanted else wanted
-        for conditioning in (wanted, both):  # the fastest attention kernels take no mask
-            if "encoder_attention_mask" in conditioning and conditioning["encoder_attention_mask"].all():
-                del conditioning["encoder_attention_mask"]
-        timesteps, model = [*self.scheduler.timesteps.tolist(), 0.0], self._model_call()
-
-        def predict(latents: Tensor, index: int) -> Tensor:
-            guided = bool(unwanted) and interval[0] <= timesteps[index] / 1000 <= interval[1]
-            inputs = torch.cat([latents, latents]) if guided else latents
-            times = {"timestep": self.scheduler.timesteps[index].float().expand(len(inputs))}
-            if self.transformer.config.jump_embedding:
-                times["jump"] = times["timestep"] - timesteps[index + 1]
-            prediction = model(hidden_states=inputs, **times, **(both if guided else wanted))
-            return prediction[len(latents) :].lerp(prediction[: len(latents)], scale) if guided else prediction
-
-        return predict
+    def image_size(self, output_size: Sequence[int]) -> tuple[int, int]:
+        """The height and width that `image` is brought to: the output's, or less for an upsampler."""
+        trained = self.image_shape[1:]
+        small = self.transformer.config.upsample_from or trained
+        height, width = (round(small[axis] * output_size[axis] / trained[axis]) for axis in (0, 1))
+        return height, width
 
     @torch.no_grad()
     def __call__(
         self,
         prompt: str | Sequence[str] | None = None,
         *,
-        class_labels: int | str | Sequence[int | str] | Tensor | None = None,
+        class_labels: Labels | None = None,
         negative_prompt: str | Sequence[str] | None = None,
         image: PipelineImageInput | None = None,
         mask_image: PipelineImageInput | None = None,
@@ -461,144 +1251,355 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         negative_prompt_attention_mask: Tensor | None = None,
         negative_pooled_prompt_embeds: Tensor | None = None,
         output_type: str = "pil",
-        callback_on_step_end: Callable[[Any, int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None] | None = None,
+        callback_on_step_end: StepCallback | None = None,
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
         return_dict: bool = True,
-    ) -> Any:
+    ) -> Any:  # an ImagePipelineOutput or a tuple, by diffusers' `return_dict`
         """Draw `num_images_per_prompt` images for each prompt or label. Arguments follow diffusers, and:
 
         Args:
             class_labels: Ids (int) or names (str). Default: every class.
             image: The picture to start from or, for an upsampler, the small picture.
-            mask_image: White where `image` is to be redrawn; the rest stays as it is.
+            mask_image: White, painted or erased where `image` is to be redrawn; the rest stays as it is.
             strength: The share of the steps that run on `image`. Default: 0.6, or 1 with a mask.
             guidance_scale: 1 is unguided.
             guidance_interval: Guide only where `timestep / 1000` lies in this range, which saves model calls.
             latents: The noise to start from.
         """
-        model, device, factor = self.transformer, self._execution_device, vae_factor(self.vae)
-        steps = self.config.num_inference_steps if num_inference_steps is None else num_inference_steps
-        scale = self.config.guidance_scale if guidance_scale is None else guidance_scale
-        repeats, small_size = num_images_per_prompt, model.config.upsample_from
-        (low, high), offered = guidance_interval, self._callback_tensor_inputs
-        stray = (image is None or small_size) and (strength is not None or mask_image is not None)
-        callback_inputs = getattr(callback_on_step_end, "tensor_inputs", callback_on_step_end_tensor_inputs)
-        for wrong, message in [
-            (not 1 <= steps <= 1000, f"`num_inference_steps` must be from 1 to 1000, not {steps}."),
-            (not 0 <= scale < math.inf, f"`guidance_scale` must be 0 or more, not {scale}."),
-            (model.config.jump_embedding and scale != 1, "Guidance is built into a distilled model; leave it at 1."),
-            (not 0 <= low <= high <= 1, f"`guidance_interval` must be a range within 0 and 1, not {low}, {high}."),
-            (repeats < 1, f"`num_images_per_prompt` must be at least 1, not {repeats}."),
-            (output_type not in OUTPUT_TYPES, f"`output_type` must be one of {OUTPUT_TYPES}, not {output_type!r}."),
-            (small_size and image is None, "This is an upsampler: pass the small pictures as `image`."),
-            (stray, "`strength` and `mask_image` need an `image` to edit."),
-            (strength is not None and not 0 < strength <= 1, f"`strength` must be in (0, 1], not {strength}."),
-            (set(callback_inputs) - set(offered), f"A callback can ask for {offered}, not {callback_inputs}."),
-        ]:
-            if wrong:
-                raise ValueError(message)
+        steps = self._steps(num_inference_steps)
+        guidance = self._guidance(guidance_scale, guidance_interval)
+        size = self.output_size(height, width, latents)
+        self._check_editing(image, mask_image, strength)
+        if output_type not in OUTPUT_TYPES:
+            raise PipelineError(f"`output_type` must be one of {OUTPUT_TYPES}, not {output_type!r}.")
+        on_step_end = self._step_hook(callback_on_step_end, callback_on_step_end_tensor_inputs)
 
-        wanted, unwanted = self._conditioning(
-            class_labels,
-            (prompt, prompt_embeds, prompt_attention_mask, pooled_prompt_embeds),
-            (negative_prompt, negative_prompt_embeds, negative_prompt_attention_mask, negative_pooled_prompt_embeds),
-            guided=scale != 1,
+        text = Text(prompt, prompt_embeds, prompt_attention_mask, pooled_prompt_embeds)
+        negative_text = Text(
+            negative_prompt, negative_prompt_embeds, negative_prompt_attention_mask, negative_pooled_prompt_embeds
         )
-        if unwanted and unwanted.keys() != wanted.keys():
-            raise ValueError("Pass both `pooled_prompt_embeds` and `negative_pooled_prompt_embeds`, or neither.")
-        (channels, *trained), size = self.image_shape, self._output_size(height, width, latents)
-        if small_size:
-            small_size = [round(small_size[axis] * size[axis] / trained[axis]) for axis in (0, 1)]
-        pixels = None if image is None else read_images(image, channels, small_size or size).to(device)
+        positive, negative = self._conditioning(class_labels, text, negative_text, guidance)
+        pixels = self._pixels(image, size)
+        layout = self._layout(positive, pixels, latents, num_images_per_prompt)
+        positive = self._spread(positive, layout, "prompt or class_labels")
+        negative = self._spread(negative, layout, "negative_prompt")
+        noise = self._noise(latents, layout, size, generator)
 
-        given = [len(value) for value in wanted.values()] + ([] if pixels is None else [len(pixels)])
-        prompts = max(given or [1 if latents is None else max(1, len(latents) // repeats)])
-        shape = (prompts * repeats, model.config.in_channels, size[0] // factor, size[1] // factor)
-        if isinstance(generator, list) and len(generator) != shape[0]:
-            raise ValueError(f"Got {len(generator)} generators for {shape[0]} images; pass one, or one for each.")
-        if latents is not None and latents.shape != shape:
-            raise ValueError(f"`latents` has shape {tuple(latents.shape)}, but this call needs {shape}.")
-        wanted, unwanted = (
-            {key: stretch(value.to(device), prompts, repeats, name) for key, value in conditioning.items()}
-            for conditioning, name in ((wanted, "prompt or class_labels"), (unwanted, "negative_prompt"))
-        )
-        # The state stays in float32: a scheduler returns what it is given, and would round at every step.
-        noise = randn_tensor(shape, generator, device, torch.float32) if latents is None else latents.to(device).float()
-
-        self.scheduler = matched_scheduler(self.scheduler, model.config, self.vae is None)
-        set_timesteps(self.scheduler, steps, device)
-        timesteps, first, latents, keep = self.scheduler.timesteps, 0, noise, None
-        if pixels is not None and small_size:
-            small = stretch(pixels * 2 - 1, prompts, repeats, "image")
-            grain = randn_tensor(small.shape, generator, device, small.dtype)
-            wanted["low_resolution"] = small + UPSAMPLER_NOISE * grain
+        scheduler = self._own_scheduler(steps)
+        edit = None
+        first = 0
+        if pixels is not None and "image" in self.inputs:
+            positive["low_resolution"] = self._low_resolution(pixels, layout, generator)
         elif pixels is not None:
-            original = stretch(encode_images(self.vae, pixels * 2 - 1), prompts, repeats, "image")
-            if mask_image is not None:
-                mask = read_images(mask_image, 1, size, background="black").to(device)
-                redraw = stretch(mask >= 0.5, prompts, repeats, "mask_image")
-                keep = F.max_pool2d(redraw.float(), factor) == 0
-            strength = strength or (0.6 if keep is None else 1.0)
-            if first := (steps - max(1, round(steps * strength))) * self.scheduler.order:
-                latents = add_noise(original, noise, model.noise_levels(timesteps[first]))
+            edit = self._edit(pixels, mask_image, noise, layout)
+            first = edit.first_step(steps, strength) * scheduler.order
+        start = edit.noised(scheduler.timesteps[first]) if edit and first else noise
 
-        def after(index: int, latents: Tensor, prediction: Tensor) -> Tensor:
-            if keep is not None:
-                last = index + 1 == len(timesteps)
-                known = original if last else add_noise(original, noise, model.noise_levels(timesteps[index + 1]))
-                latents = torch.where(keep, known, latents)
-            if callback_on_step_end is None:
-                return latents
-            tensors = {key: latents if key == "latents" else prediction for key in callback_inputs}
-            return (callback_on_step_end(self, index - first, timesteps[index], tensors) or {}).get("latents", latents)
-
-        predict = self._predictor(wanted, unwanted, scale, guidance_interval)
-        latents = self._denoise(predict, latents, first, generator, after)
-        images: Any = latents
-        if output_type != "latent":
-            images = decode_latents(self.vae, latents)
-            if not images.isfinite().all():
-                raise FloatingPointError("The images are not finite; load the pipeline in bfloat16 or float32.")
-            images = (images / 2 + 0.5).clamp(0, 1)
-            if pixels is not None and keep is not None:  # a VAE does not give back exactly what it was given
-                images = torch.where(redraw, images, stretch(pixels, prompts, repeats, "image"))
-            if output_type != "pt":
-                images = to_pil(images) if output_type == "pil" else VaeImageProcessor.pt_to_numpy(images)
+        predict = self._predictor(scheduler.timesteps, positive, negative, guidance)
+        result = self._denoise(predict, scheduler, start, first, edit, generator, on_step_end)
+        images = self._output(result, edit, output_type)
         self.maybe_free_model_hooks()
         return ImagePipelineOutput(images=images) if return_dict else (images,)
+
+    def _steps(self, steps: int | None) -> int:
+        if steps is None:
+            steps = self.config.num_inference_steps
+        if not 1 <= steps <= MOST_STEPS:
+            raise PipelineError(f"`num_inference_steps` must be from 1 to {MOST_STEPS}, not {steps}.")
+        return steps
+
+    def _guidance(self, scale: float | None, interval: Sequence[float]) -> Guidance:
+        if scale is None:
+            scale = self.config.guidance_scale
+        guidance = Guidance(scale, interval)
+        if guidance.is_on and self.transformer.config.jump_embedding:
+            raise PipelineError("Guidance is built into a distilled model; leave it at 1.")
+        return guidance
+
+    def _check_editing(
+        self, image: PipelineImageInput | None, mask: PipelineImageInput | None, strength: float | None
+    ) -> None:
+        is_upsampler = "image" in self.inputs
+        if is_upsampler and image is None:
+            raise PipelineError("This is an upsampler: pass the small pictures as `image`.")
+        if (is_upsampler or image is None) and (strength is not None or mask is not None):
+            raise PipelineError("`strength` and `mask_image` need an `image` to edit.")
+        if strength is not None and not 0 < strength <= 1:
+            raise PipelineError(f"`strength` must be in (0, 1], not {strength}.")
+
+    def _step_hook(
+        self, callback: StepCallback | None, wanted: Sequence[str]
+    ) -> Callable[[int, Tensor, Tensor, Tensor], Tensor]:
+        """A function of a step's number, timestep, result and prediction that gives the next step's input."""
+        wanted = getattr(callback, "tensor_inputs", wanted)
+        if not set(wanted) <= set(self._callback_tensor_inputs):
+            raise PipelineError(f"A callback can ask for {self._callback_tensor_inputs}, not {wanted}.")
+
+        def on_step_end(number: int, timestep: Tensor, latents: Tensor, prediction: Tensor) -> Tensor:
+            if callback is None:
+                return latents
+            offered = {"latents": latents, "prediction": prediction}
+            changes = callback(self, number, timestep, {name: offered[name] for name in wanted}) or {}
+            return changes.get("latents", latents)
+
+        return on_step_end
+
+    def _embed(self, text: Text) -> Conditioning:
+        embeds = text.embeds
+        mask = text.attention_mask
+        if embeds is None:
+            prompts = [text.prompt or ""] if isinstance(text.prompt, str | None) else list(text.prompt)
+            if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+                raise PipelineError("A prompt must be a string, or a list of at least one string.")
+            embeds, mask = self.encode_prompt(prompts)
+            limit = self.config.max_sequence_length
+            if cut := sum(length > limit for length in self.count_tokens(prompts)):
+                logger.warning(f"{cut} prompts were cut to {limit} tokens.")
+        elif text.prompt is not None:
+            raise PipelineError("Pass a prompt or its embeddings, not both.")
+        if mask is None:
+            mask = torch.ones(embeds.shape[:2])
+        conditioning = {"encoder_hidden_states": embeds, "encoder_attention_mask": mask.bool()}
+        if text.pooled_embeds is not None:
+            conditioning["pooled_projections"] = text.pooled_embeds
+        return conditioning
+
+    def _conditioning(
+        self, class_labels: Labels | None, text: Text, negative_text: Text, guidance: Guidance
+    ) -> tuple[Conditioning, Conditioning]:
+        """What is asked for, and what guidance steers away from (empty when unguided)."""
+        if class_labels is not None and not self.class_names:
+            raise PipelineError("This model has no classes, so it takes no `class_labels`.")
+        if self.transformer.config.text_dim:
+            return self._text_conditioning(text, negative_text, guidance)
+        if text.is_given or negative_text.is_given:
+            remedy = "; pass `class_labels`" if self.class_names else ""
+            raise PipelineError(f"This model was not trained on text, so it takes no prompt{remedy}.")
+        if self.class_names:
+            return self._class_conditioning(class_labels, guidance)
+        return {}, {}
+
+    def _text_conditioning(
+        self, text: Text, negative_text: Text, guidance: Guidance
+    ) -> tuple[Conditioning, Conditioning]:
+        positive = self._embed(text)
+        if not guidance.is_on:
+            return positive, {}
+        negative = self._embed(negative_text)
+        if negative.keys() != positive.keys():
+            raise PipelineError("Pass both `pooled_prompt_embeds` and `negative_pooled_prompt_embeds`, or neither.")
+        return positive, negative
+
+    def _class_conditioning(self, labels: Labels | None, guidance: Guidance) -> tuple[Conditioning, Conditioning]:
+        if labels is None:
+            labels = self.class_names
+        ids = self.class_ids(labels)
+        if not len(ids):
+            raise PipelineError("`class_labels` is empty.")
+        if not guidance.is_on:
+            return {"class_labels": ids}, {}
+        null_label = torch.tensor([len(self.class_names)])
+        return {"class_labels": ids}, {"class_labels": null_label}
+
+    def _pixels(self, image: PipelineImageInput | None, output_size: Sequence[int]) -> Tensor | None:
+        if image is None:
+            return None
+        channels = self.image_shape[0]
+        return read_images(image, channels, self.image_size(output_size)).to(self._execution_device)
+
+    def _layout(
+        self, conditioning: Conditioning, pixels: Tensor | None, latents: Tensor | None, repeats: int
+    ) -> BatchLayout:
+        if repeats < 1:
+            raise PipelineError(f"`num_images_per_prompt` must be at least 1, not {repeats}.")
+        counts = [len(value) for value in conditioning.values()]
+        if pixels is not None:
+            counts.append(len(pixels))
+        if not counts and latents is not None:
+            counts.append(len(latents) // repeats)
+        return BatchLayout(max([1, *counts]), repeats)
+
+    def _spread(self, conditioning: Conditioning, layout: BatchLayout, name: str) -> Conditioning:
+        device = self._execution_device
+        return {key: layout.spread(value.to(device), name) for key, value in conditioning.items()}
+
+    def _noise(self, latents: Tensor | None, layout: BatchLayout, size: Sequence[int], generator: Generators) -> Tensor:
+        """In float32: a scheduler returns the dtype that it is given, and would round at every step."""
+        height, width = (side // vae_factor(self.vae) for side in size)
+        shape = (layout.size, self.transformer.config.in_channels, height, width)
+        if isinstance(generator, list) and len(generator) != layout.size:
+            raise PipelineError(f"Got {len(generator)} generators for {layout.size} images; pass one, or one for each.")
+        if latents is None:
+            return randn_tensor(shape, generator, self._execution_device, torch.float32)
+        if latents.shape != shape:
+            raise PipelineError(f"`latents` has shape {tuple(latents.shape)}, but this call needs {shape}.")
+        return latents.to(self._execution_device).float()
+
+    def _own_scheduler(self, steps: int) -> SchedulerMixin:
+        """A copy for one call to step through. The pipeline's own shows the schedule, and takes no steps."""
+        with SCHEDULER_LOCK:
+            self.scheduler = matched_scheduler(self.scheduler, self.transformer.config, in_pixels=self.vae is None)
+            set_timesteps(self.scheduler, steps, self._execution_device)
+            return copy.deepcopy(self.scheduler)
+
+    def _low_resolution(self, pixels: Tensor, layout: BatchLayout, generator: Generators) -> Tensor:
+        small = layout.spread(pixels * 2 - 1, "image")
+        return upsampler_input(small, randn_tensor(small.shape, generator, small.device, small.dtype))
+
+    def _edit(self, pixels: Tensor, mask: PipelineImageInput | None, noise: Tensor, layout: BatchLayout) -> Edit:
+        original = layout.spread(encode_images(self.vae, pixels * 2 - 1), "image")
+        edit = Edit(layout.spread(pixels, "image"), original, noise, self.transformer.noise_levels)
+        if mask is not None:
+            edit.redraw = layout.spread(read_masks(mask, pixels.shape[2:]).to(pixels.device), "mask_image")
+            edit.keep = F.max_pool2d(edit.redraw.float(), vae_factor(self.vae)) == 0
+        return edit
+
+    def _model_call(self, model: ModelMixin) -> ModelCall:
+        return lambda hidden_states, **inputs: model(hidden_states, **inputs, return_dict=False)[0]
+
+    def _predictor(
+        self, timesteps: Tensor, positive: Conditioning, negative: Conditioning, guidance: Guidance
+    ) -> Predictor:
+        model = self._model_call(self.transformer)
+        guide = None if self.guide is None else self._model_call(self.guide)
+        return Predictor(model, guide, timesteps, positive, negative, guidance, self.transformer.config.jump_embedding)
+
+    def _extrapolator(self, scheduler: SchedulerMixin) -> Extrapolator | None:
+        """The other schedulers have their own higher orders, and a distilled model's jumps need none."""
+        is_euler = type(scheduler).__name__ == "FlowMatchEulerDiscreteScheduler"
+        if self.config.second_order and is_euler and not self.transformer.config.jump_embedding:
+            return Extrapolator(scheduler.sigmas)
+        return None
+
+    def _denoise(
+        self,
+        predict: Predictor,
+        scheduler: SchedulerMixin,
+        latents: Tensor,
+        first: int,
+        edit: Edit | None,
+        generator: Generators,
+        on_step_end: Callable[[int, Tensor, Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        """The one sampling loop, from the timestep with the index `first`."""
+        timesteps = scheduler.timesteps
+        if hasattr(scheduler, "set_begin_index"):  # else it would search for its place, waiting for the device
+            scheduler.set_begin_index(first)
+        offered = {"generator": generator, "use_clipped_model_output": True, "return_dict": False}
+        options = {key: offered[key] for key in inspect.signature(scheduler.step).parameters if key in offered}
+        extrapolate = self._extrapolator(scheduler)
+        self._interrupted[threading.get_ident()] = False
+        try:
+            for index in self.progress_bar(range(first, len(timesteps))):
+                prediction = predict(latents, index)
+                direction = extrapolate(prediction, index) if extrapolate else prediction
+                latents = scheduler.step(direction, timesteps[index], latents, **options)[0]
+                if edit:
+                    latents = edit.restore_latents(latents, timesteps[index + 1 :])
+                latents = on_step_end(index - first, timesteps[index], latents, prediction)
+                if self._interrupt:
+                    break
+        finally:
+            self._interrupted.pop(threading.get_ident(), None)
+        return latents
+
+    def _output(self, latents: Tensor, edit: Edit | None, output_type: str) -> Tensor | np.ndarray | list[Image.Image]:
+        if output_type == "latent":
+            return latents
+        images = decode_latents(self.vae, latents)
+        if not images.isfinite().all():
+            raise NotFiniteError("The images are not finite; sample in bfloat16 or float32, or with less guidance.")
+        images = (images / 2 + 0.5).clamp(0, 1)
+        if edit:
+            images = edit.restore_pixels(images)
+        if output_type == "pil":
+            return to_pil(images)
+        if output_type == "np":
+            return VaeImageProcessor.pt_to_numpy(images)
+        return images
+
+    @property
+    def _origin(self) -> Path | None:
+        """The folder that it was loaded from, if any."""
+        source = self.config.get("_name_or_path")
+        if source and Path(source).is_dir():
+            return Path(source)
+        return None
+
+    def is_stored_in(self, folder: Path) -> bool:
+        """Whether that folder's transformer has these weights, in any precision."""
+        stored = folder_fingerprint(folder)
+        return bool(stored) and same_weights(stored, model_fingerprint(self.transformer))
+
+    def known_copies(self) -> Copies | None:
+        """The worst that training, an evaluation in its folder or an adapter's record says of this model."""
+        record = (self.config.training or {}).get("copies")
+        source = self._origin
+        if source and (source / RESULTS).is_file():
+            evaluated = with_evaluations(record, source)
+            still_copies = evaluated is not None and copies_too_much(evaluated["share"])
+            if still_copies or self.is_stored_in(source):  # changed weights keep a bad result, and no good one
+                record = evaluated
+        return worst_copies(record, *(adapter.copies for adapter in self._adapters.values()))
 
     def to_json_string(self) -> str:
         """Point the index at the two source files in the folder, so that it loads with diffusers alone."""
         index = json.loads(super().to_json_string())
         index["_class_name"] = ["pipeline_mmdit", "MMDiTPipeline"]
-        index["transformer"] = ["modeling_mmdit", "MMDiTTransformer2DModel"]
+        index["format_version"] = FORMAT_VERSION
+        for name in TRANSFORMERS:
+            if getattr(self, name) is not None:
+                index[name] = ["modeling_mmdit", "MMDiTTransformer2DModel"]
+        index["training"] = shareable(index["training"])
         return json.dumps(index, indent=2) + "\n"
 
     def save_pretrained(self, save_directory: str | os.PathLike, push_to_hub: bool = False, **kwargs: Any) -> None:
-        """Write safetensors, configs and the two source files, replacing each only once all are written."""
-        folder = Path(save_directory)
-        hub_options = {key: kwargs.pop(key) for key in ("private", "token", "commit_message") if key in kwargs}
+        """Write safetensors, configs and the two source files, replacing each only once all are written.
+
+        A folder holds one model: saving over another deletes its weights, pictures, results and adapter.
+        """
+        folder = Path(save_directory).expanduser()
+        hub_names = ("private", "token", "commit_message", "create_pr", "allow_copies")
+        hub_options = {name: kwargs.pop(name) for name in hub_names if name in kwargs}
         repo_id = kwargs.pop("repo_id", folder.name)
+        variant = kwargs.get("variant")
         if not kwargs.get("safe_serialization", True):
-            raise ValueError("MMDiT pipelines are saved as safetensors only.")
+            raise PipelineError("MMDiT pipelines are saved as safetensors only.")
+        replaces_another = (folder / INDEX).is_file() and not self.is_stored_in(folder)
+        if variant and replaces_another:
+            raise PipelineError(f"{folder} holds other weights, of which these are no variant; use another folder.")
+
+        copies = self.known_copies()
+        if not replaces_another:
+            copies = with_evaluations(copies, folder)
+        if copies:  # an evaluation names its weights' files, so in another dtype only the index would remember it
+            self.register_to_config(training=(self.config.training or {}) | {"copies": copies})
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
             super().save_pretrained(scratch, **kwargs)
             shutil.copyfile(__file__, Path(scratch, "pipeline_mmdit.py"))
-            for path in Path(scratch).rglob("*"):
-                if path.name == "model_index.json" or path.name.endswith("config.json"):  # they record local paths
-                    config = json.loads(path.read_bytes())
-                    public = {key: value for key, value in config.items() if not key.endswith("name_or_path")}
-                    path.write_text(json.dumps(public, indent=2) + "\n")
-            for path in sorted(Path(scratch).rglob("*"), key=lambda path: path.name == "model_index.json"):
-                target = folder / path.relative_to(scratch)
-                if path.is_file():
-                    target.parent.mkdir(exist_ok=True)
-                    shutil.copymode(Path(scratch, "model_index.json"), path)  # safetensors writes for the owner only
-                    path.replace(target)
+            tidy_configs(Path(scratch), variant)
+            move_pipeline(Path(scratch), folder, variant, replaces_another)
+        self._describe(folder)
         if push_to_hub:
-            self.push_to_hub(repo_id, variant=kwargs.get("variant"), **hub_options)
+            self.push_to_hub(repo_id, variant=variant, **hub_options)
 
-    def push_to_hub(self, repo_id: str, *, private: bool | None = None, **kwargs: Any) -> str:
-        """As in diffusers, but a new repo is private unless `private=False`."""
+    def _describe(self, folder: Path) -> None:
+        """Where the installed pipeline adds its model card."""
+
+    def push_to_hub(
+        self, repo_id: str, *, private: bool | None = None, allow_copies: bool = False, **kwargs: Any
+    ) -> str:
+        """As in diffusers, but a new repo is private unless `private=False`.
+
+        A model that copies its training images goes to a public repo only with `allow_copies`.
+        """
+        reason = reason_to_stay_private(self.known_copies())
+        if reason and not allow_copies:
+            if private is False:
+                raise PipelineError(reason)
+            api = HfApi(token=kwargs.get("token"))
+            repo_id = api.create_repo(repo_id, private=True, exist_ok=True).repo_id
+            if not api.model_info(repo_id).private:
+                raise PipelineError(f"{repo_id} is public. {reason}")
         return super().push_to_hub(repo_id, private=private is not False, **kwargs)
