@@ -22,12 +22,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="a folder with the other version's source")
     parser.add_argument("--data", type=Path, help="default: the bundled digits")
+    parser.add_argument("--presets", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
     checkouts = {"other": args.other, "this": ROOT}
     rows = []
-    for preset in STEPS:
+    for preset in args.presets:
         rates: dict[str, list[float]] = {name: [] for name in checkouts}
         for turn in range(args.rounds):
             for name, checkout in checkouts.items():

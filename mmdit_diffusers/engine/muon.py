@@ -32,7 +32,7 @@ def orthogonalize(matrices: Tensor, recipe: Muon) -> Tensor:
     x = x / (torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-12)
     a, b, c = recipe.newton_schulz_coefficients
     for _ in range(recipe.newton_schulz_steps):
-        gram = x @ x.mT
+        gram = torch.bmm(x, x.mT)
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, polynomial, x, beta=a)
     return x.mT if is_tall else x
@@ -105,7 +105,7 @@ class MuonStack(Stack):
         nesterov = gradient.lerp_(self.momentum, recipe.momentum)
         direction = gathered(nesterov.to(self.dtype))
         if self.whitener:
-            direction = direction @ self.whitener.inverse
+            direction = torch.bmm(direction, self.whitener.inverse)
         direction = sharded_like(orthogonalize(direction, recipe), gradient)
         # An orthogonal matrix's entries have an RMS of 1 / sqrt(its longer side).
         step_size = update.learning_rate * (-recipe.update_rms * max(self.shape) ** 0.5)

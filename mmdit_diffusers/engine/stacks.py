@@ -25,14 +25,14 @@ class Stack:
         self.parameters: list[Tensor] = list(parameters.values())
         self.shape = shape
         self.weight_decay = weight_decay
-        self.momentum = torch.zeros_like(self.stacked(self.parameters))  # (parameters, *shape)
+        self.momentum = torch.zeros_like(self.stacked(self.parameters).detach())  # (parameters, *shape)
 
     def stacked(self, tensors: Iterable[Tensor]) -> Tensor:
-        return torch.stack([tensor.detach().reshape(self.shape) for tensor in tensors])
+        return torch.stack([shaped(tensor, self.shape) for tensor in tensors])
 
     def unstacked(self, stack: Tensor) -> list[Tensor]:
         """Views, each shaped like its parameter."""
-        return [stack[index].view(parameter.shape) for index, parameter in enumerate(self.parameters)]
+        return [shaped(row, parameter.shape) for row, parameter in zip(stack.unbind(), self.parameters, strict=True)]
 
     def named(self, kind: str, stack: Tensor) -> dict[str, Tensor]:
         return {f"{kind}/{name}": view for name, view in zip(self.names, self.unstacked(stack), strict=True)}
@@ -50,6 +50,11 @@ class Stack:
         if self.weight_decay:
             torch._foreach_mul_(self.parameters, 1 - update.learning_rate * self.weight_decay)
         torch._foreach_add_(self.parameters, self.unstacked(change))
+
+
+def shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Only convolutions need it, and for a small model even a view that changes nothing takes time."""
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
