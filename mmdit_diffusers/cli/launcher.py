@@ -43,7 +43,7 @@ def stop_with(launcher: psutil.Process) -> None:
 
     def watch() -> None:
         while os.getppid() == launcher.pid:
-            time.sleep(0.1)
+            time.sleep(1)  # seldom, as each waking interrupts a core that is training
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -11,7 +11,7 @@ from .stacks import Stack, Update
 
 class AdamWStack(Stack):
     def __init__(self, parameters: Mapping[str, nn.Parameter], shape: tuple[int, ...], recipe: AdamW) -> None:
-        super().__init__(parameters, shape, recipe.weight_decay)
+        super().__init__(parameters, shape)
         self.recipe = recipe
         self.variance = torch.zeros_like(self.momentum)
 
@@ -20,9 +20,8 @@ class AdamWStack(Stack):
 
     def change(self, gradient: Tensor, update: Update) -> Tensor:
         recipe = self.recipe
-        self.momentum.lerp_(gradient, update.is_finite * (1 - recipe.beta1))
-        self.variance.lerp_(gradient.square_(), update.is_finite * (1 - recipe.beta2))
-        momentum_correction = 1 - recipe.beta1**update.steps_taken
-        variance_correction = 1 - recipe.beta2**update.steps_taken
-        spread = torch.div(self.variance, variance_correction, out=gradient).sqrt_().add_(recipe.eps)
-        return torch.div(self.momentum, spread, out=gradient).mul_(-update.learning_rate / momentum_correction)
+        self.momentum.lerp_(gradient, update.blend(recipe.beta1))
+        self.variance.lerp_(gradient.square_(), update.blend(recipe.beta2))
+        spread = torch.div(self.variance, update.correction(recipe.beta2), out=gradient).sqrt_().add_(recipe.eps)
+        step_size = -update.learning_rate / update.correction(recipe.beta1)
+        return torch.div(self.momentum, spread, out=gradient).mul_(step_size)

@@ -82,7 +82,7 @@ class MuonStack(Stack):
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], shape: tuple[int, ...], recipe: Muon, dtype: torch.dtype
     ) -> None:
-        super().__init__(parameters, shape, recipe.weight_decay)
+        super().__init__(parameters, shape)
         self.recipe = recipe
         self.dtype = dtype
         self.whitener = None
@@ -101,7 +101,7 @@ class MuonStack(Stack):
 
     def change(self, gradient: Tensor, update: Update) -> Tensor:
         recipe = self.recipe
-        self.momentum.lerp_(gradient, update.is_finite * (1 - recipe.momentum))
+        self.momentum.lerp_(gradient, update.blend(recipe.momentum))
         nesterov = gradient.lerp_(self.momentum, recipe.momentum)
         direction = gathered(nesterov.to(self.dtype))
         if self.whitener:

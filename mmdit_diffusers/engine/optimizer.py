@@ -46,6 +46,12 @@ class Optimizer:
         adamw_stacks = [AdamWStack(group, shape, recipe.adamw) for shape, group in others.items()]
         self.stacks: list[Stack] = [*adamw_stacks, *self.muon_stacks]
 
+        self.by_weight_decay: dict[float, list[Tensor]] = defaultdict(list)
+        for name, parameter in trainable.items():
+            rule = recipe.muon if recipe.muon and name in for_muon else recipe.adamw
+            if rule.weight_decay:
+                self.by_weight_decay[rule.weight_decay].append(parameter)
+
         device = self.parameters[0].device
         self.learning_rate = torch.zeros((), device=device)
         self.steps_taken = torch.zeros((), device=device)
@@ -87,6 +93,8 @@ class Optimizer:
             learning_rate=self.learning_rate * is_finite,
             steps_taken=self.steps_taken.add_(is_finite).clamp(min=1),
         )
+        for weight_decay, parameters in self.by_weight_decay.items():
+            torch._foreach_mul_(parameters, 1 - update.learning_rate * weight_decay)
         for stack in self.stacks:
             stack.step(update)
         return update

@@ -1,7 +1,7 @@
 """Parameters of one shape, updated together. A step is then a few operations for each shape, not for each parameter."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +15,28 @@ class Update:
     is_finite: Tensor  # 1 or 0. A step that is not is skipped, by multiplying it by this
     learning_rate: Tensor  # 0 for a skipped step
     steps_taken: Tensor  # with this one; at least 1
+    known: dict[tuple[str, float], Tensor] = field(default_factory=dict)  # most stacks ask for the same few
+
+    def blend(self, memory: float) -> Tensor:
+        """The weight of the new value in a running mean."""
+        if ("blend", memory) not in self.known:
+            self.known["blend", memory] = self.is_finite * (1 - memory)
+        return self.known["blend", memory]
+
+    def correction(self, memory: float) -> Tensor:
+        """How much of such a mean has come from values so far, and not from the zero that it began as."""
+        if ("correction", memory) not in self.known:
+            self.known["correction", memory] = 1 - memory**self.steps_taken
+        return self.known["correction", memory]
 
 
 class Stack:
     """The parameters stay ordinary ones, sharded or not. Only the optimizer's state is stored stacked."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], shape: tuple[int, ...], weight_decay: float) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], shape: tuple[int, ...]) -> None:
         self.names = list(parameters)
         self.parameters: list[Tensor] = list(parameters.values())
         self.shape = shape
-        self.weight_decay = weight_decay
         self.momentum = torch.zeros_like(self.stacked(self.parameters).detach())  # (parameters, *shape)
 
     def stacked(self, tensors: Iterable[Tensor]) -> Tensor:
@@ -46,10 +58,7 @@ class Stack:
 
     def step(self, update: Update) -> None:
         gradient = self.stacked(gradients(self.parameters)).mul_(update.gradient_factor).nan_to_num_(0, 0, 0)
-        change = self.change(gradient, update)
-        if self.weight_decay:
-            torch._foreach_mul_(self.parameters, 1 - update.learning_rate * self.weight_decay)
-        torch._foreach_add_(self.parameters, self.unstacked(change))
+        torch._foreach_add_(self.parameters, self.unstacked(self.change(gradient, update)))
 
 
 def shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
