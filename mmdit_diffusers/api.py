@@ -17,7 +17,7 @@ from .config.conversion import convert
 from .config.file import read_config
 from .config.training import OptimizationConfig, TrainConfig
 from .data.load import DataSource, reading_report, refuse_inside
-from .data.source import BatchSource, Samples
+from .data.source import Samples
 from .engine.budget import Budget
 from .engine.checkpoint import Checkpoint, Run
 from .engine.copy_check import CopyCheck
@@ -44,9 +44,9 @@ from .inputs import Inputs, load_inputs
 from .pipeline import MMDiTPipeline
 from .pretrained import hub_id
 from .recipe.defaults import choose_recipe
-from .recipe.schema import Batching
 from .tasks import Task
 from .tasks.autoencoding import AutoencodingTask
+from .tasks.encoding import build_source
 from .tasks.generation import GenerationTask
 
 BUILDING = threading.Lock()
@@ -170,7 +170,7 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
     held_out = None
     if recipe.batching.held_out:
         samples, held_out = split_held_out(task, job.inputs, recipe.batching.held_out)
-    source = build_source(samples, recipe.batching, runtime)
+    source = build_source(samples, recipe.batching, runtime.device, runtime.rank, runtime.processes)
     runtime.wait_for_all()  # for slower caches
 
     state = TrainState(task.model, recipe.optimization, runtime.device, runtime.precision, recipe.guide)
@@ -217,20 +217,6 @@ def build_task(job: Job) -> Task:
             return AutoencodingTask(recipe, job.inputs.data, runtime.device)
         prompts = job.config.output.validation_prompts
         return GenerationTask(recipe, job.inputs, runtime.device, runtime.precision, prompts, runtime.say)
-
-
-def build_source(samples: Samples, batching: Batching, runtime: Runtime) -> BatchSource:
-    each = batching.batch_size // runtime.processes
-    return BatchSource(
-        samples,
-        runtime.device,
-        batching.batch_size,
-        share=range(runtime.rank * each, (runtime.rank + 1) * each),
-        seed=batching.seed,
-        random_flip=batching.random_flip,
-        condition_dropout=batching.condition_dropout,
-        noise_block=batching.noise_block,
-    )
 
 
 def build_observer(job: Job, task: Task, state: TrainState, held_out: Samples | None, pass_size: int) -> RunObserver:

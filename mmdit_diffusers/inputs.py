@@ -11,7 +11,7 @@ from .data.cache import Dataset
 from .data.load import DataSource, load, load_split
 from .errors import UserError
 from .pipeline import MMDiTPipeline
-from .pipeline_mmdit import vae_factor
+from .pipeline_mmdit import Attributes, vae_factor
 from .pretrained import load_text_encoder, load_vae
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ def load_inputs(config: TrainConfig, source: DataSource | None) -> Inputs:
     held_out = load_held_out(source, reading, data) if config.output.validation_steps else None
     inputs = Inputs(data, held_out, base, vae, max_sequence_length=asked.max_sequence_length)
 
+    if data.is_paired and (asked.upsample_from or asked.objective == "vae"):
+        raise UserError("--conditioning_image_column cannot be combined with --upsample_from or --objective vae.")
     if base:
         check_base(asked, base, data)
         return replace(inputs, text_encoder=base.text_encoder, tokenizer=base.tokenizer)
@@ -78,8 +80,10 @@ def fitted_to_models(
         channels = vae.config.in_channels
         if vae.config.get("_training"):  # one of ours, which suits the size that it learnt
             own_size = list(vae.config.sample_size)
-    if reading.channels not in (None, channels) or channels not in (None, 1, 3):
-        raise UserError(f"The pretrained model takes {channels} channels, which --channels cannot give it.")
+    if reading.channels not in (None, channels):
+        raise UserError(
+            f"The pretrained model takes {channels} channels, not {reading.channels}; leave --channels out."
+        )
     resolution = reading.resolution or own_size
     if any(side % multiple for side in resolution):
         raise UserError(f"--resolution must be a multiple of {multiple} for this autoencoder, not {resolution}.")
@@ -120,6 +124,25 @@ def check_base(asked: ModelConfig, base: MMDiTPipeline, data: Dataset) -> None:
         raise UserError(f"{asked.base} follows captions, but the data is {data.summary()}.")
     if base.class_names and not data.class_names:
         raise UserError(f"{asked.base} follows classes, but the data is {data.summary()}.")
+    check_further_conditions(asked, base, data)
     unknown = sorted(set(data.class_names or []) - set(base.class_names))
     if asked.distill_from and base.class_names and unknown:
         raise UserError(f"The teacher does not know the classes {unknown[:5]}; fine-tune it on them first.")
+
+
+def check_further_conditions(asked: ModelConfig, base: MMDiTPipeline, data: Dataset) -> None:
+    """A base has layers for its own attributes and control picture, and for no others."""
+    kinds = {attribute.name: attribute.kind for attribute in base.attributes}
+    if kinds != data.attribute_kinds:
+        raise UserError(
+            f"{asked.base} has the attributes {kinds}, and --attribute_columns gives {data.attribute_kinds}."
+        )
+    encoder = Attributes(base.transformer.config.attributes or [])
+    for row in data.attributes if kinds else []:
+        encoder.features(row)  # which names any category or tag that the base lacks
+    follows_picture = bool(base.transformer.config.control)
+    if follows_picture and (data.control is None or data.control.shape[3] != base.control_channels):
+        channels = base.control_channels
+        raise UserError(f"{asked.base} follows pictures of {channels} channels; give --conditioning_image_column.")
+    if data.is_paired and not follows_picture:
+        raise UserError(f"{asked.base} was not trained on pairs; leave out --conditioning_image_column, or the base.")

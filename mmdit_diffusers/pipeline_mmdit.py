@@ -1,7 +1,8 @@
 """The MMDiT sampling pipeline.
 
 This file is copied into every saved pipeline, so it imports nothing from its package, and only public names from
-its libraries. In order: schedulers, latents, pictures, the sampling loop, stored weights, copies, LoRA, the pipeline.
+its libraries. In order: schedulers, latents, pictures, attributes, the sampling loop, stored weights, copies, LoRA,
+and the pipeline.
 """
 
 import contextlib
@@ -10,6 +11,8 @@ import hashlib
 import inspect
 import itertools
 import json
+import math
+import numbers
 import operator
 import os
 import re
@@ -60,6 +63,7 @@ Conditioning = dict[str, Tensor]  # keyed by the transformer's argument names
 ModelCall = Callable[..., Tensor]  # of the transformer's arguments, by name
 Generators = torch.Generator | list[torch.Generator] | None
 Labels = int | str | Sequence[int | str] | Tensor | np.ndarray
+AttributeValues = Mapping[str, Any]  # by name: a number, a category, a list of tags, or None
 StepCallback = Callable[["MMDiTPipeline", int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
 
 logger = logging.get_logger("diffusers.mmdit")
@@ -228,18 +232,61 @@ def decode_latents(vae: ModelMixin | None, latents: Tensor) -> Tensor:
 # Pictures
 
 
+@dataclass(frozen=True)
+class PixelFormat:
+    """What the channels of a model's pictures mean. The default is 8-bit grey or RGB."""
+
+    alpha: bool = False  # whether the last channel is opacity
+    dtype: str | None = None  # of deep or multi-band data, whose values
+    black: Sequence[float] = (0,)  # from these, one for each band,
+    white: Sequence[float] = (255,)  # to these, are 0 to 1 here
+
+    def to_signed(self, images: Tensor) -> Tensor:
+        """From (B, C, H, W) in [0, 1] to [-1, 1]. Colour fades with opacity, so what cannot be seen is not learnt."""
+        signed = images * 2 - 1
+        if not self.alpha:
+            return signed
+        return torch.cat([signed[:, :-1] * images[:, -1:], signed[:, -1:]], dim=1)
+
+    def from_signed(self, signed: Tensor) -> Tensor:
+        images = (signed / 2 + 0.5).clamp(0, 1)
+        if not self.alpha:
+            return images
+        opacity = images[:, -1:]
+        colour = (signed[:, :-1] / opacity.clamp(min=1e-3) / 2 + 0.5).clamp(0, 1)
+        return torch.cat([colour * (opacity >= 0.5 / 255), opacity], dim=1)
+
+    def to_units(self, images: np.ndarray) -> np.ndarray:
+        """From (..., C) in [0, 1] to the values and the dtype of the training data."""
+        values = self.black + images * np.subtract(self.white, self.black)
+        dtype = np.dtype(self.dtype or "uint8")
+        if dtype.kind != "f":
+            values = values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return values.astype(dtype)
+
+    def from_units(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `to_units`."""
+        check_numbers(values)
+        return ((values.astype(np.float64) - self.black) / np.subtract(self.white, self.black)).clip(0, 1).astype("f4")
+
+
+PLAIN_PIXELS = PixelFormat()
+
+
 def shrink(images: Tensor, size: Sequence[int]) -> Tensor:
     """The small pictures from which an upsampler should restore `images`."""
     return F.interpolate(images, tuple(size), mode="bilinear", antialias=True)
 
 
 def upsampler_input(small: Tensor, noise: Tensor) -> Tensor:
-    """`low_resolution`, from small pictures in [-1, 1]. The noise hides the flaws of generated ones."""
+    """An upsampler's `control`, from small pictures in [-1, 1]. The noise hides the flaws of generated ones."""
     return small + UPSAMPLER_NOISE * noise
 
 
-def to_pil(images: Tensor) -> list[Image.Image]:
-    """From (B, C, H, W) in [0, 1]."""
+def to_pil(images: Tensor, pixel_format: PixelFormat = PLAIN_PIXELS) -> list[Image.Image]:
+    """From (B, C, H, W) in [0, 1]. Of measured bands, the first three are shown as RGB, or of two the first."""
+    if pixel_format.dtype and not pixel_format.alpha:
+        images = images[:, : 3 if images.shape[1] >= 3 else 1]
     if images.shape[1] > 4:
         raise PipelineError(f'{images.shape[1]} channels are no picture: give the pipeline a vae, or ask for "latent".')
     pixels = (images * 255).round().byte().permute(0, 2, 3, 1).squeeze(3)  # (B, H, W, C), or (B, H, W) if grey
@@ -297,15 +344,19 @@ def deep_values(stored: np.ndarray) -> np.ndarray:
     return ((stored.astype(np.float32) - black) / span).clip(0, 1)
 
 
-def picture_values(picture: Image.Image, channels: int) -> np.ndarray:
-    """(H, W) or (H, W, 3), upright and on white."""
+def picture_values(picture: Image.Image, channels: int, pixel_format: PixelFormat) -> np.ndarray:
+    """(H, W) or (H, W, C), upright, and on white unless the model has transparency."""
     picture = ImageOps.exif_transpose(picture)
+    if is_deep(picture) and pixel_format.dtype:
+        return pixel_format.from_units(np.asarray(picture)[..., None])
     if is_deep(picture):
         stored = np.asarray(picture)
         values = deep_values(stored)
         if "transparency" in picture.info:
             values[stored == picture.info["transparency"]] = 1
         return values
+    if pixel_format.alpha:
+        return np.array(picture.convert("RGBA"))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return np.array(picture.convert("L" if channels == 1 else "RGB"))
@@ -324,6 +375,14 @@ def as_batch(image: object) -> Tensor:
     return image[(None,) * (4 - image.ndim)]
 
 
+def in_unit_range(values: np.ndarray, channels: int, pixel_format: PixelFormat) -> np.ndarray:
+    if values.ndim == 2:
+        values = values[..., None]
+    if values.shape[-1:] != (channels,):
+        raise PipelineError(f"An image needs {channels} bands on its last axis; this has shape {values.shape}.")
+    return pixel_format.from_units(values)
+
+
 def as_list(given: PipelineImageInput) -> list[PipelineImageInput]:
     if not isinstance(given, list | tuple):
         return [given]
@@ -332,20 +391,30 @@ def as_list(given: PipelineImageInput) -> list[PipelineImageInput]:
     return list(given)
 
 
-def read_images(given: PipelineImageInput, channels: int, size: Sequence[int] | None = None) -> Tensor:
-    """PIL images, or arrays or tensors in [0, 1], as (B, C, H, W) in [0, 1]."""
+def read_images(
+    given: PipelineImageInput,
+    channels: int,
+    size: Sequence[int] | None = None,
+    pixel_format: PixelFormat = PLAIN_PIXELS,
+) -> Tensor:
+    """PIL images, or arrays or tensors in [0, 1], as (B, C, H, W) in [0, 1]. Integer arrays are in the data's units."""
     batches = []
     for item in as_list(given):
         if isinstance(item, Image.Image):
-            item = picture_values(item, channels)
+            item = picture_values(item, channels, pixel_format)
+        elif pixel_format.dtype and isinstance(item, np.ndarray) and item.dtype.kind in "iu":
+            item = in_unit_range(item, channels, pixel_format)
         batch = as_batch(item)
         batch = batch / 255 if batch.dtype == torch.uint8 else batch.float()
+        if pixel_format.alpha and batch.shape[1] in (1, 3):  # it is opaque
+            batch = torch.cat([batch.expand(-1, 3, -1, -1), torch.ones_like(batch[:, :1])], dim=1)
         in_range = batch.min() >= -1e-3 and batch.max() <= 1 + 1e-3
         if batch.shape[1] not in (1, channels) or not in_range:
             found = f"{batch.shape[1]} in [{batch.min():.3g}, {batch.max():.3g}]"
             raise PipelineError(f"An image needs {channels} channels with values in [0, 1]; this has {found}.")
         if size and batch.shape[2:] != tuple(size):
-            batch = F.interpolate(batch, tuple(size), mode="bicubic", antialias=True).clamp(0, 1)
+            resized = F.interpolate(pixel_format.to_signed(batch), tuple(size), mode="bicubic", antialias=True)
+            batch = pixel_format.from_signed(resized)
         batches.append(batch.expand(-1, channels, -1, -1))
     if len({batch.shape[2:] for batch in batches}) > 1:
         raise PipelineError("The images differ in size; pass `height` and `width`.")
@@ -407,6 +476,86 @@ def read_masks(given: PipelineImageInput, size: Sequence[int]) -> Tensor:
     return redraw
 
 
+# Attributes
+
+
+def some_of(names: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, names[:30]))
+    return f"{shown}, ..." if len(names) > 30 else shown
+
+
+def is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, numbers.Real) and math.isnan(value))
+
+
+def rank_among(value: float, knots: Sequence[float]) -> float:
+    """About -1.7 to 1.7 from the first knot to the last, and straight on beyond. Knots are the data's quantiles."""
+    if len(knots) < 2:
+        return 0.0
+    segment = int(np.searchsorted(knots[1:-1], value))
+    place = segment + (value - knots[segment]) / (knots[segment + 1] - knots[segment])
+    return math.sqrt(3) * (2 * place / (len(knots) - 1) - 1)
+
+
+class Attribute:
+    """One entry of the transformer's `attributes`. Its first feature says that it is given; its value follows."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.name: str = config["name"]
+        self.kind: str = config["kind"]  # "number", "category" or "tags"
+        self.size: int = config["features"]
+        self.knots: list[float] = config.get("knots", [])
+        self.values: list[str] = config.get("values", [])
+        self.places = {value: 1 + index for index, value in enumerate(self.values)}
+
+    def features(self, value: Any) -> dict[int, float]:
+        """Those that are not zero, by their place."""
+        if isinstance(value, np.generic | np.ndarray | Tensor):
+            value = value.tolist()
+        if is_missing(value):
+            return {}
+        if self.kind == "number":
+            if not isinstance(value, numbers.Real) or math.isinf(value):
+                raise PipelineError(f"The attribute {self.name!r} takes a number, not {value!r}.")
+            return {0: 1.0, 1: rank_among(float(value), self.knots)}
+        is_several = self.kind == "tags" and isinstance(value, list | tuple | set)
+        return {0: 1.0} | {self.place_of(word): 1.0 for word in (value if is_several else [value])}
+
+    def place_of(self, word: object) -> int:
+        text = str(word).lower() if isinstance(word, bool) else str(word)
+        if text not in self.places:
+            raise PipelineError(f"The attribute {self.name!r} has no value {word!r}; use {some_of(self.values)}.")
+        return self.places[text]
+
+
+class Attributes:
+    """Turns values by name into the transformer's `attributes`."""
+
+    def __init__(self, config: Sequence[Mapping[str, Any]]) -> None:
+        self.by_name = {entry["name"]: Attribute(entry) for entry in config}
+        *starts, self.size = itertools.accumulate((entry["features"] for entry in config), initial=0)
+        self.starts = dict(zip(self.by_name, starts, strict=True))
+
+    def features(self, values: AttributeValues) -> dict[int, float]:
+        if not isinstance(values, Mapping):
+            raise PipelineError(f"`attributes` must be a dict, or a list of dicts, not {values!r}.")
+        features = {}
+        for name, value in values.items():
+            if name not in self.by_name:
+                raise PipelineError(f"This model has no attribute {name!r}; it has {some_of(list(self.by_name))}.")
+            for place, amount in self.by_name[name].features(value).items():
+                features[self.starts[name] + place] = amount
+        return features
+
+    def encode(self, rows: Sequence[AttributeValues]) -> Tensor:
+        """(B, features)"""
+        encoded = np.zeros((len(rows), self.size), np.float32)
+        for index, values in enumerate(rows):
+            features = self.features(values)
+            encoded[index, list(features)] = list(features.values())
+        return torch.from_numpy(encoded)
+
+
 # The sampling loop
 
 
@@ -419,8 +568,10 @@ def call_inputs(model: Json, has_text_encoder: bool) -> tuple[str, ...]:
         inputs.append("prompt_embeds")
     elif model.get("class_names"):
         inputs.append("class_labels")
-    if model.get("upsample_from"):
-        inputs.append("image")
+    if model.get("attributes"):
+        inputs.append("attributes")
+    if model.get("control") or model.get("upsample_from"):
+        inputs.append("control_image")
     return tuple(inputs)
 
 
@@ -1074,6 +1225,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     `num_inference_steps` and `guidance_scale` are the defaults of a call. `training` holds the facts for the card.
     `guide` is a weaker model of the same data, which guidance then steers away from (Karras et al. 2024). With
     `second_order`, the Euler scheduler is given velocities that are extrapolated from the step before.
+    `pixels` and `control_pixels` hold the `PixelFormat` of its pictures, and of those that it follows.
     """
 
     scheduler: SchedulerMixin
@@ -1095,6 +1247,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         format_version: int = FORMAT_VERSION,
         guide: ModelMixin | None = None,
         second_order: bool = False,
+        pixels: dict | None = None,
+        control_pixels: dict | None = None,
     ) -> None:
         super().__init__()
         if format_version > FORMAT_VERSION:
@@ -1116,6 +1270,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             training=training,
             format_version=format_version,
             second_order=second_order,
+            pixels=pixels,
+            control_pixels=control_pixels,
         )
         self._adapters = {}
         self._interrupted: dict[int, bool] = {}  # for each thread that is sampling
@@ -1130,12 +1286,34 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The arguments of a call that say what to draw: `prompt`, `prompt_embeds` or `class_labels`, and `image`."""
+        """The arguments of a call that say what to draw, in this order.
+
+        One of `prompt`, `prompt_embeds` and `class_labels`; `attributes`; and `control_image`, which is required.
+        """
         return call_inputs(self.transformer.config, self.text_encoder is not None)
 
     @property
     def class_names(self) -> list[str]:
         return list(self.transformer.config.class_names or [])
+
+    @property
+    def attributes(self) -> list[Attribute]:
+        return [Attribute(entry) for entry in self.transformer.config.attributes or []]
+
+    @property
+    def pixel_format(self) -> PixelFormat:
+        return PixelFormat(**self.config.pixels or {})
+
+    @property
+    def control_format(self) -> PixelFormat:
+        if self.transformer.config.upsample_from:
+            return self.pixel_format
+        return PixelFormat(**self.config.control_pixels or {})
+
+    @property
+    def control_channels(self) -> int:
+        control = self.transformer.config.control
+        return len(control["mean"]) if control else self.image_shape[0]
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -1166,11 +1344,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
                 return ids[label]
             if hasattr(label, "__index__") and not isinstance(label, bool) and 0 <= label < len(names):
                 return operator.index(label)
-            shown = ", ".join(map(repr, names[:30]))
-            if len(names) > 30:
-                shown += ", ..."
             raise PipelineError(
-                f"Unknown class {label!r}: use an id from 0 to {len(names) - 1}, or a name among {shown}."
+                f"Unknown class {label!r}: use an id from 0 to {len(names) - 1}, or a name among {some_of(names)}."
             )
 
         if isinstance(labels, Tensor | np.ndarray):
@@ -1220,7 +1395,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         return checked("height", height, 0), checked("width", width, 1)
 
     def image_size(self, output_size: Sequence[int]) -> tuple[int, int]:
-        """The height and width that `image` is brought to: the output's, or less for an upsampler."""
+        """The height and width that a given picture is brought to: the output's, or less for an upsampler."""
         trained = self.image_shape[1:]
         small = self.transformer.config.upsample_from or trained
         height, width = (round(small[axis] * output_size[axis] / trained[axis]) for axis in (0, 1))
@@ -1232,6 +1407,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         prompt: str | Sequence[str] | None = None,
         *,
         class_labels: Labels | None = None,
+        attributes: AttributeValues | Sequence[AttributeValues] | None = None,
+        control_image: PipelineImageInput | None = None,
         negative_prompt: str | Sequence[str] | None = None,
         image: PipelineImageInput | None = None,
         mask_image: PipelineImageInput | None = None,
@@ -1259,7 +1436,9 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
 
         Args:
             class_labels: Ids (int) or names (str). Default: every class.
-            image: The picture to start from or, for an upsampler, the small picture.
+            attributes: Values by name, or a list of such. What is left out is left to the model.
+            control_image: The picture to follow. An upsampler takes its small picture here, or as `image`.
+            image: The picture to start from.
             mask_image: White, painted or erased where `image` is to be redrawn; the rest stays as it is.
             strength: The share of the steps that run on `image`. Default: 0.6, or 1 with a mask.
             guidance_scale: 1 is unguided.
@@ -1269,6 +1448,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         steps = self._steps(num_inference_steps)
         guidance = self._guidance(guidance_scale, guidance_interval)
         size = self.output_size(height, width, latents)
+        if self.transformer.config.upsample_from:
+            image, control_image = None, self._small_picture(image, control_image)
         self._check_editing(image, mask_image, strength)
         if output_type not in OUTPUT_TYPES:
             raise PipelineError(f"`output_type` must be one of {OUTPUT_TYPES}, not {output_type!r}.")
@@ -1280,6 +1461,9 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         )
         positive, negative = self._conditioning(class_labels, text, negative_text, guidance)
         pixels = self._pixels(image, size)
+        positive |= self._attributes(attributes) | self._control(control_image, size)
+        if "attributes" in positive and guidance.is_on:
+            negative["attributes"] = torch.zeros_like(positive["attributes"][:1])
         layout = self._layout(positive, pixels, latents, num_images_per_prompt)
         positive = self._spread(positive, layout, "prompt or class_labels")
         negative = self._spread(negative, layout, "negative_prompt")
@@ -1288,9 +1472,12 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         scheduler = self._own_scheduler(steps)
         edit = None
         first = 0
-        if pixels is not None and "image" in self.inputs:
-            positive["low_resolution"] = self._low_resolution(pixels, layout, generator)
-        elif pixels is not None:
+        if self.transformer.config.upsample_from:
+            small = positive["control"]
+            positive["control"] = upsampler_input(
+                small, randn_tensor(small.shape, generator, small.device, small.dtype)
+            )
+        if pixels is not None:
             edit = self._edit(pixels, mask_image, noise, layout)
             first = edit.first_step(steps, strength) * scheduler.order
         start = edit.noised(scheduler.timesteps[first]) if edit and first else noise
@@ -1316,13 +1503,17 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             raise PipelineError("Guidance is built into a distilled model; leave it at 1.")
         return guidance
 
+    def _small_picture(
+        self, image: PipelineImageInput | None, control_image: PipelineImageInput | None
+    ) -> PipelineImageInput:
+        if (image is None) == (control_image is None):
+            raise PipelineError("This is an upsampler: pass the small pictures as `image` or as `control_image`.")
+        return control_image if image is None else image
+
     def _check_editing(
         self, image: PipelineImageInput | None, mask: PipelineImageInput | None, strength: float | None
     ) -> None:
-        is_upsampler = "image" in self.inputs
-        if is_upsampler and image is None:
-            raise PipelineError("This is an upsampler: pass the small pictures as `image`.")
-        if (is_upsampler or image is None) and (strength is not None or mask is not None):
+        if image is None and (strength is not None or mask is not None):
             raise PipelineError("`strength` and `mask_image` need an `image` to edit.")
         if strength is not None and not 0 < strength <= 1:
             raise PipelineError(f"`strength` must be in (0, 1], not {strength}.")
@@ -1404,8 +1595,25 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     def _pixels(self, image: PipelineImageInput | None, output_size: Sequence[int]) -> Tensor | None:
         if image is None:
             return None
-        channels = self.image_shape[0]
-        return read_images(image, channels, self.image_size(output_size)).to(self._execution_device)
+        return read_images(image, self.image_shape[0], output_size, self.pixel_format).to(self._execution_device)
+
+    def _attributes(self, given: AttributeValues | Sequence[AttributeValues] | None) -> Conditioning:
+        if given is None:
+            return {}
+        if "attributes" not in self.inputs:
+            raise PipelineError("This model was not trained with attributes, so it takes no `attributes`.")
+        rows: Any = given if isinstance(given, list | tuple) else [given]
+        return {"attributes": Attributes(self.transformer.config.attributes).encode(rows or [{}])}
+
+    def _control(self, given: PipelineImageInput | None, output_size: Sequence[int]) -> Conditioning:
+        if "control_image" not in self.inputs:
+            if given is not None:
+                raise PipelineError("This model was not trained on pairs, so it takes no `control_image`.")
+            return {}
+        if given is None:
+            raise PipelineError("This model follows a picture: pass it as `control_image`.")
+        images = read_images(given, self.control_channels, self.image_size(output_size), self.control_format)
+        return {"control": self.control_format.to_signed(images)}
 
     def _layout(
         self, conditioning: Conditioning, pixels: Tensor | None, latents: Tensor | None, repeats: int
@@ -1421,7 +1629,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
 
     def _spread(self, conditioning: Conditioning, layout: BatchLayout, name: str) -> Conditioning:
         device = self._execution_device
-        return {key: layout.spread(value.to(device), name) for key, value in conditioning.items()}
+        names = {"attributes": "attributes", "control": "control_image"}
+        return {key: layout.spread(value.to(device), names.get(key, name)) for key, value in conditioning.items()}
 
     def _noise(self, latents: Tensor | None, layout: BatchLayout, size: Sequence[int], generator: Generators) -> Tensor:
         """In float32: a scheduler returns the dtype that it is given, and would round at every step."""
@@ -1442,12 +1651,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             set_timesteps(self.scheduler, steps, self._execution_device)
             return copy.deepcopy(self.scheduler)
 
-    def _low_resolution(self, pixels: Tensor, layout: BatchLayout, generator: Generators) -> Tensor:
-        small = layout.spread(pixels * 2 - 1, "image")
-        return upsampler_input(small, randn_tensor(small.shape, generator, small.device, small.dtype))
-
     def _edit(self, pixels: Tensor, mask: PipelineImageInput | None, noise: Tensor, layout: BatchLayout) -> Edit:
-        original = layout.spread(encode_images(self.vae, pixels * 2 - 1), "image")
+        original = layout.spread(encode_images(self.vae, self.pixel_format.to_signed(pixels)), "image")
         edit = Edit(layout.spread(pixels, "image"), original, noise, self.transformer.noise_levels)
         if mask is not None:
             edit.redraw = layout.spread(read_masks(mask, pixels.shape[2:]).to(pixels.device), "mask_image")
@@ -1509,11 +1714,11 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         images = decode_latents(self.vae, latents)
         if not images.isfinite().all():
             raise NotFiniteError("The images are not finite; sample in bfloat16 or float32, or with less guidance.")
-        images = (images / 2 + 0.5).clamp(0, 1)
+        images = self.pixel_format.from_signed(images)
         if edit:
             images = edit.restore_pixels(images)
         if output_type == "pil":
-            return to_pil(images)
+            return to_pil(images, self.pixel_format)
         if output_type == "np":
             return VaeImageProcessor.pt_to_numpy(images)
         return images

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mmdit_diffusers import graphs, hardware
-from mmdit_diffusers.data.fields import Captions
-from mmdit_diffusers.tasks import generation
+from mmdit_diffusers.data import captions
+from mmdit_diffusers.data.captions import Captions
 
 
 def aliases(values):
@@ -64,7 +64,7 @@ def install(monkeypatch):
     monkeypatch.setattr(graphs, "torch", ours)
     monkeypatch.setattr(graphs, "has_graphs", lambda device: True)
     monkeypatch.setattr(hardware, "choose_precision", lambda device, asked=None: asked or "no")  # allows fp16
-    monkeypatch.setattr(generation, "Captions", padded_captions)
+    monkeypatch.setattr(captions, "Captions", padded_captions)
 
 
 def install_quick_compiler(monkeypatch):

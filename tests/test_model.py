@@ -33,7 +33,7 @@ def inputs(config, size=(8, 8)):
             "encoder_attention_mask": torch.tensor([[1, 1, 0], [1, 1, 1]]),
         }
     call |= {"pooled_projections": noise(2, 5)} if config.pooled_dim else {}
-    call |= {"low_resolution": noise(2, 3, 4, 4)} if config.upsample_from else {}
+    call |= {"control": noise(2, 3, 4, 4)} if config.upsample_from else {}
     return call | ({"jump": torch.tensor([50.0, 500.0])} if config.jump_embedding else {})
 
 
@@ -114,7 +114,7 @@ def test_a_gaussian_head_gives_the_posterior_mean_of_its_gaussian(prediction_typ
     model = MMDiTTransformer2DModel(8, 1, 2, 1, conv_channels=4, data_std=0.5, gaussian_head=True, **config)
     model.head.out.bias.data = torch.tensor([0.3, -1.0]).repeat_interleave(4)
     noisy, timestep = torch.randn(3, 1, 8, 8, generator=seeded()), torch.tensor([10.0, 300.0, 700.0])
-    call = {"low_resolution": torch.full((3, 1, 4, 4), 0.2)} if upsampler else {}
+    call = {"control": torch.full((3, 1, 4, 4), 0.2)} if upsampler else {}
     (signal, noise), mean, precision = model.noise_levels(timestep), 0.5 if upsampler else 0.3, (torch.e / 0.5) ** 2
     expected = (precision * mean + signal * noisy / noise**2) / (precision + (signal / noise) ** 2)
     torch.testing.assert_close(clean_image(model, noisy, timestep, **call), expected, atol=1e-4, rtol=0)

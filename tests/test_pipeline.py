@@ -362,14 +362,12 @@ def test_it_says_which_inputs_it_takes(t5):
     assert tiny_pipeline(class_names=None).inputs == ()
     assert tiny_pipeline(text_dim=16).inputs == ("prompt_embeds",)
     text = load_text_encoder(str(t5))
-    assert tiny_pipeline(text=text, text_dim=16, upsample_from=[4, 4]).inputs == ("prompt", "image")
+    assert tiny_pipeline(text=text, text_dim=16, upsample_from=[4, 4]).inputs == ("prompt", "control_image")
 
 
 def test_classifying_gives_an_upsampler_what_sampling_gives_it():
     pipe, seen = tiny_pipeline(upsample_from=[4, 4]), []
-    pipe.transformer.register_forward_pre_hook(
-        lambda _, args, kwargs: seen.append(kwargs["low_resolution"]), with_kwargs=True
-    )
+    pipe.transformer.register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs["control"]), with_kwargs=True)
     draw(pipe, image=torch.full((3, 4, 4), 0.5), num_inference_steps=1)
     best_classes(pipe, torch.full((1, 3, 8, 8), 0.5), trials=8, batch_size=8)
     assert seen[0].std() == pytest.approx(0.1, rel=0.2)

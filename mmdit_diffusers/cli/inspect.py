@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from ..data.cache import Dataset, to_picture
+from ..data.cache import Dataset
 from ..data.load import check_usable, load_split, refuse_inside, skip_report
 from ..errors import UserError
-from ..pictures import grid
+from ..pictures import grid, to_picture
 from ..storage import atomically
 from .flags import InspectFlags
 
@@ -28,7 +28,7 @@ def export(data: Dataset, folder: Path) -> None:
                     row["label"] = data.class_names[data.conditions[index]]
                 elif data.captions:
                     row["text"] = data.captions[data.conditions[index]]
-                to_picture(data.images[index]).save(partial / row["file_name"])
+                to_picture(data.images[index], data.has_alpha).save(partial / row["file_name"])
                 table.write(json.dumps(row) + "\n")
 
 
@@ -53,7 +53,7 @@ def save_contact_sheet(data: Dataset, path: Path) -> None:
     rows = np.random.default_rng(0).permutation(len(data))[: SHEET_SIDE**2]
     rows = rows[data.conditions[rows].argsort()]
     path.parent.mkdir(parents=True, exist_ok=True)
-    grid([to_picture(image) for image in data.images[rows]], SHEET_SIDE).save(path)
+    grid([to_picture(image, data.has_alpha) for image in data.images[rows]], SHEET_SIDE).save(path)
 
 
 def run(flags: InspectFlags) -> None:

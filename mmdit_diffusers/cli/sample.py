@@ -24,7 +24,7 @@ MOST_GRID_PIXELS = 2**28
 
 def follows(pipe: MMDiTPipeline) -> str | None:
     """The name of the argument that takes its prompts or classes."""
-    return next((name for name in pipe.inputs if name != "image"), None)
+    return next((name for name in pipe.inputs if name not in ("attributes", "control_image")), None)
 
 
 def default_prompt(pipe: MMDiTPipeline, flags: SampleFlags) -> str:
@@ -90,7 +90,7 @@ def call_options(pipe: MMDiTPipeline, flags: SampleFlags) -> CallArguments:
 
 
 def check_upsampler(upsampler: MMDiTPipeline, pipe: MMDiTPipeline, size: tuple[int, int]) -> None:
-    if "image" not in upsampler.inputs:
+    if not upsampler.transformer.config.upsample_from:
         raise UserError("--upsampler takes no small pictures; it must be a model trained with --upsample_from.")
     channels = upsampler.image_shape[0]
     small_size = list(upsampler.transformer.config.upsample_from)
@@ -140,7 +140,7 @@ class Animation:
 
     def __call__(self, pipe: MMDiTPipeline, step: int, timestep: Tensor, tensors: dict[str, Tensor]) -> None:
         images = decode_latents(pipe.vae, tensors["latents"])
-        self.frames.setdefault(step, []).extend(to_pil((images / 2 + 0.5).clamp(0, 1)))
+        self.frames.setdefault(step, []).extend(to_pil(pipe.pixel_format.from_signed(images), pipe.pixel_format))
 
     def save(self, path: Path, columns: int) -> None:
         first, *rest = (grid(frame, columns) for frame in self.frames.values())
@@ -159,8 +159,8 @@ def draw(
     shared: CallArguments = {"generator": noise, "output_type": "pt"}
     images = pipe(**call_arguments(pipe, conditions), **options, **shared).images
     if upsampler:
-        images = upsampler(**call_arguments(upsampler, conditions, small=images), **shared).images
-    return to_pil(images)
+        images = upsampler(**call_arguments(upsampler, conditions, control=images), **shared).images
+    return to_pil(images, pipe.pixel_format)
 
 
 def save_grid(pictures: list[Image.Image], columns: int, path: Path) -> None:

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ..storage import read_json
-from .decoding import to_picture
-
-__all__ = ["Dataset", "to_picture"]
+from ..storage import Json, read_json
 
 INDEX = "index.json"
 IMAGES = "images.u8"
 CONDITIONS = "conditions.npy"
 SOURCES = "sources.json"
+ATTRIBUTES = "attributes.json"
+CONTROL = "control"
 
 
 @dataclass
@@ -29,6 +28,10 @@ class Dataset:
     digest: str  # of the content, wherever the files lie
     unused: dict[str, str] = field(default_factory=dict)  # files that are no samples, each with its reason
     levels: dict[str, list[float]] = field(default_factory=dict)  # black and white of "integer" and "float" images
+    dtype: str = "uint8"  # or "int16" for deep data; black is 0, and white the type's greatest value
+    pixel_format: dict[str, Json] = field(default_factory=dict)  # the keywords of a `PixelFormat`
+    attribute_kinds: dict[str, str] = field(default_factory=dict)  # "number", "category" or "tags", by name
+    is_paired: bool = False
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
@@ -44,12 +47,26 @@ class Dataset:
     @cached_property
     def images(self) -> np.ndarray:
         # Read-only: Linux refuses a writable private map that is larger than memory.
-        return np.memmap(self.folder / IMAGES, np.uint8, "r", shape=tuple(self.shape))
+        return np.memmap(self.folder / IMAGES, self.dtype, "r", shape=tuple(self.shape))
 
     @cached_property
     def conditions(self) -> np.ndarray:
         """Each sample's index into `class_names` or `captions`."""
         return np.load(self.folder / CONDITIONS)
+
+    @cached_property
+    def attributes(self) -> list[dict[str, Json]]:
+        """Each sample's values by name: a float, a text or a list of texts. Those that it lacks are left out."""
+        return read_json(self.folder / ATTRIBUTES)
+
+    @cached_property
+    def control(self) -> "Dataset | None":
+        """The picture that goes with each sample, at the same size."""
+        return Dataset.open(self.folder / CONTROL) if self.is_paired else None
+
+    @property
+    def has_alpha(self) -> bool:
+        return bool(self.pixel_format.get("alpha"))
 
     @property
     def sources(self) -> list[str]:

@@ -13,11 +13,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..errors import UserError
-from ..pipeline_mmdit import VAE_SLICE_PIXELS, MMDiTPipeline, encode_images, vae_factor
+from ..pipeline_mmdit import VAE_SLICE_PIXELS, PixelFormat, encode_images, vae_factor
 from ..storage import digest_values
 from .cache import Dataset
-
-CAPTIONS_AT_ONCE = 64
 
 
 def digest_model(model: ModelMixin) -> str:
@@ -36,13 +34,20 @@ def as_tensor(array: np.ndarray) -> Tensor:
 
 
 def to_unit(pixels: np.ndarray | Tensor) -> Tensor:
-    """From uint8 (B, H, W, C) to float (B, C, H, W) in [0, 1]."""
-    return (pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)).permute(0, 3, 1, 2) / 255
+    """From stored pixels (B, H, W, C) to float (B, C, H, W) in [0, 1]."""
+    stored = pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)
+    return stored.permute(0, 3, 1, 2) / torch.iinfo(stored.dtype).max
 
 
-def to_bytes(images: Tensor) -> np.ndarray:
+def to_stored(images: Tensor, dtype: str = "uint8") -> np.ndarray:
     """The inverse of `to_unit`."""
-    return (images * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy()
+    stored = (images.float() * np.iinfo(dtype).max).round().to(getattr(torch, dtype))
+    return stored.permute(0, 2, 3, 1).cpu().numpy()
+
+
+def to_signed(data: Dataset, rows: np.ndarray | slice) -> Tensor:
+    """Those pictures as a model takes them: (B, C, H, W) in [-1, 1]."""
+    return PixelFormat(**data.pixel_format).to_signed(to_unit(data.images[rows]))
 
 
 def fill(
@@ -71,32 +76,13 @@ def fill(
 def cached_latents(data: Dataset, vae: ModelMixin, mirrored: bool, precision: str) -> np.ndarray:
     """(N, 1 or 2, C, h, w): the second of each pair is that of the mirrored image."""
     count, height, width, _ = data.shape
-    images, factor, length = data.images, vae_factor(vae), max(1, VAE_SLICE_PIXELS // (height * width))
+    factor = vae_factor(vae)
+    length = max(1, VAE_SLICE_PIXELS // (height * width))
 
     def compute(index: int) -> Tensor:
-        pixels = to_unit(images[index * length : (index + 1) * length]).to(vae.device) * 2 - 1
+        pixels = to_signed(data, slice(index * length, (index + 1) * length)).to(vae.device)
         return torch.stack([encode_images(vae, view) for view in (pixels, pixels.flip(3))[: 1 + mirrored]], 1)
 
     shape = (count, 1 + mirrored, vae.config.latent_channels, height // factor, width // factor)
     path = data.folder / f"latents-{digest_values(digest_model(vae), mirrored, precision)}.f16"
     return fill(path, shape, [*range(length, count, length), count], compute, "latents")
-
-
-def cached_text(data: Dataset, pipe: MMDiTPipeline) -> tuple[np.ndarray, np.ndarray, int]:
-    """All distinct captions' tokens end to end, where each starts, and how many were cut.
-
-    The empty caption, which guidance needs, comes last.
-    """
-    captions, limit = [*(data.captions or []), ""], pipe.config.max_sequence_length
-    groups = [captions[start : start + CAPTIONS_AT_ONCE] for start in range(0, len(captions), CAPTIONS_AT_ONCE)]
-    lengths = np.array([length for group in groups for length in pipe.count_tokens(group)])
-    starts = np.concatenate([[0], lengths.clip(max=limit).cumsum()])
-
-    def compute(index: int) -> Tensor:
-        embeds, mask = pipe.encode_prompt(groups[index])
-        return embeds[mask]
-
-    key = digest_values(digest_model(pipe.text_encoder), pipe.tokenizer.get_vocab(), limit)
-    ends = [*starts[CAPTIONS_AT_ONCE:-1:CAPTIONS_AT_ONCE].tolist(), int(starts[-1])]
-    shape = (ends[-1], pipe.transformer.config.text_dim)
-    return fill(data.folder / f"text-{key}.f16", shape, ends, compute, "captions"), starts, int((lengths > limit).sum())

@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .encoded import to_unit
+from ..pipeline_mmdit import PLAIN_PIXELS, PixelFormat
+from .cache import Dataset
+from .draws import Draws
+from .encoded import as_tensor, to_unit
 
 Batch = dict[str, Tensor]  # "data", and conditions under the names of the model's arguments
 
@@ -18,6 +20,7 @@ class Choices:
 
     dropped: Tensor | None  # whose conditions are replaced by the null ones
     mirrored: Tensor | None
+    draws: Draws | None = None  # for a field with choices of its own
 
 
 @dataclass(frozen=True)
@@ -43,16 +46,22 @@ class Field:
 
 @dataclass(frozen=True)
 class Pixels(Field):
-    images: Tensor  # uint8 (N, H, W, C)
+    images: Tensor  # (N, H, W, C), as the cache stores them
+    pixel_format: PixelFormat = PLAIN_PIXELS
+    name: str = "data"  # in the batch
+
+    @classmethod
+    def of(cls, data: Dataset, name: str = "data") -> Self:
+        return cls(as_tensor(data.images), PixelFormat(**data.pixel_format), name)
 
     def read(self, rows: Tensor) -> Batch:
         return {"images": self.images.index_select(0, rows)}
 
     def decode(self, stored: Batch, choices: Choices) -> Batch:
-        images = to_unit(stored["images"]).mul_(2).sub_(1)  # (B, C, H, W)
+        images = self.pixel_format.to_signed(to_unit(stored["images"]))  # (B, C, H, W)
         if choices.mirrored is not None:
             images = torch.where(choices.mirrored.view(-1, 1, 1, 1), images.flip(3), images)
-        return {"data": images}
+        return {self.name: images}
 
 
 @dataclass(frozen=True)
@@ -83,39 +92,3 @@ class Labels(Field):
 
     def null(self) -> Batch:
         return {"class_labels": self.ids.new_full((1,), self.null_id)}
-
-
-@dataclass(frozen=True)
-class Captions(Field):
-    ids: Tensor  # (N,), each sample's caption
-    tokens: Tensor  # (all tokens, width): the captions end to end, the empty one last
-    starts: Tensor  # (captions + 1,)
-    padded_length: int | None  # a GPU wants one shape for its graphs; a CPU wants no work on padding
-
-    @property
-    def null_id(self) -> int:
-        return len(self.starts) - 2
-
-    def gather(self, ids: Tensor, length: int | None) -> Batch:
-        starts = self.starts[ids, None]
-        ends = self.starts[ids + 1, None]
-        length = length or int((ends - starts).max())
-        places = starts + torch.arange(length, device=starts.device)  # (B, length)
-        return {
-            "encoder_hidden_states": self.tokens[torch.minimum(places, ends - 1)],
-            "encoder_attention_mask": places < ends,
-        }
-
-    def read(self, rows: Tensor) -> Batch:
-        """With the empty caption as one more row, for `decode` to choose."""
-        return self.gather(F.pad(self.ids[rows], (0, 1), value=self.null_id), self.padded_length)
-
-    def decode(self, stored: Batch, choices: Choices) -> Batch:
-        assert choices.dropped is not None
-        count = len(choices.dropped)
-        rows = torch.arange(count, device=choices.dropped.device).masked_fill(choices.dropped, count)
-        length = self.padded_length or int(stored["encoder_attention_mask"][rows].sum(1).max())
-        return {name: value[rows, :length] for name, value in stored.items()}
-
-    def null(self) -> Batch:
-        return self.gather(self.ids.new_full((1,), self.null_id), length=None)

@@ -112,6 +112,7 @@ class BatchSource:
         choices = Choices(
             dropped=draws.uniform() < self.condition_dropout if self.is_conditional else None,
             mirrored=draws.uniform() < 0.5 if self.random_flip else None,
+            draws=draws,
         )
         batch: Batch = {}
         for name, field in self.samples.fields.items():

@@ -23,7 +23,7 @@ class CopyCheck:
     def __init__(self, task: Task, data: Dataset, device: torch.device) -> None:
         self.task = task
         self.data = data
-        self.detector = CopyDetector(data.images, device)
+        self.detector = CopyDetector(data.images, device, data.has_alpha)
 
     def affordable(self, count: int) -> int:
         _, height, width, _ = self.data.shape

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from ..evaluation.copies import CopyDetector
-from ..evaluation.search import distinct_rows
 from ..pipeline_mmdit import copies_too_much
 from ..recipe.schema import Overfitting
 from .copy_check import CopyCheck
@@ -20,6 +19,8 @@ MOST_PROBES = 256
 
 def is_due(recipe: Overfitting, step: int, is_last: bool) -> bool:
     """By the step and never the clock, so that a run which resumes makes the same decisions."""
+    if recipe.first_check is None:
+        return False
     due = recipe.first_check
     while due < step:
         due = math.ceil(due * recipe.check_growth)
@@ -37,13 +38,14 @@ class Watch:
     @functools.cached_property
     def natural_share(self) -> float:
         """How many of the real pictures would pass for copies of the others. Icons often differ in one stroke."""
-        images = self.copy_check.data.images
-        rows = np.random.default_rng(0).permutation(distinct_rows(images))[:MOST_PICTURES]
+        data = self.copy_check.data
+        detector = self.copy_check.detector
+        rows = detector.index.rows[:MOST_PICTURES]  # distinct, and shuffled
         probes = min(MOST_PROBES, int(PROBE_SHARE * len(rows)))
         if not probes:
             return 0.0
-        others = CopyDetector(images[np.sort(rows[probes:])], self.copy_check.detector.device)
-        return others.find(images[rows[:probes]]).share
+        others = CopyDetector(data.images[np.sort(rows[probes:])], detector.device, data.has_alpha)
+        return others.find(data.images[rows[:probes]]).share
 
     def exceeds(self, count: int) -> bool:
         share = self.copy_check.measure(self.state.trained(), self.copy_check.affordable(count))["share"]

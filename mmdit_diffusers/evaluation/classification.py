@@ -46,7 +46,7 @@ def denoising_error(model: MMDiTTransformer2DModel, data: Tensor, labels: Tensor
     """(B,): the training loss of each of `data` (B, C, H, W), given its label."""
     inputs = {"class_labels": labels}
     if trial.small_noise is not None:
-        inputs["low_resolution"] = upsampler_input(shrink(data, model.config.upsample_from), trial.small_noise)
+        inputs["control"] = upsampler_input(shrink(data, model.config.upsample_from), trial.small_noise)
     noisy = add_noise(data, trial.noise, model.noise_levels(trial.timestep))
     prediction = model(noisy, trial.timestep, **inputs).sample
     return (prediction - model.target(data, trial.noise)).square().mean((1, 2, 3))
@@ -75,9 +75,11 @@ def best_classes(pipe: MMDiTPipeline, images: Tensor, trials: int, batch_size: i
     model = pipe.transformer
     if len(pipe.class_names) < 2 or model.config.jump_embedding:
         raise UserError("Classifying needs an undistilled model with at least two classes.")
+    if model.config.control:
+        raise UserError("A model that follows a paired picture cannot classify one alone.")
     rounds = plan_rounds(model, trials, seed, pipe.device)
     found = []
     for part in tqdm(images.split(batch_size), "Classifying", leave=False, delay=2):
-        data = encode_images(pipe.vae, part.to(pipe.device) * 2 - 1)
+        data = encode_images(pipe.vae, pipe.pixel_format.to_signed(part.to(pipe.device)))
         found.append(knock_out(model, data, rounds, batch_size).cpu())
     return torch.cat(found)

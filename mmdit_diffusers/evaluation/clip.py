@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from ..data.cache import to_picture
 from ..errors import UserError, require
+from ..pictures import to_picture
 from ..pretrained import load_whole
 from .precision import full_float32
 

@@ -40,20 +40,20 @@ class Copies:
 
 
 class CopyDetector:
-    """Finds copies of uint8 training pictures (N, H, W, C), which may be a read-only memory map."""
+    """Finds copies of stored training pictures (N, H, W, C), which may be a read-only memory map."""
 
-    def __init__(self, images: np.ndarray, device: torch.device | str = "cpu") -> None:
+    def __init__(self, images: np.ndarray, device: torch.device | str = "cpu", alpha: bool = False) -> None:
         self.images = images
         self.device = torch.device(device)
         with full_float32(self.device):
-            self.likeness = Likeness(images.shape[1], images.shape[2], self.device)
+            self.likeness = Likeness(images.shape[1], images.shape[2], self.device, alpha)
             self.index = PictureIndex(images, self.likeness, self.device)
             self.version_distance = max(VERSION_SHARE * self.usual_distance(), LEAST_VERSION_DISTANCE)
 
     def find(self, samples: np.ndarray) -> Copies:
-        """Judge uint8 samples (M, H, W, C). Each one's verdict is independent of the others."""
-        if samples.dtype != np.uint8 or samples.shape[1:] != self.images.shape[1:]:
-            raise ValueError(f"Samples must be uint8 {self.images.shape[1:]}, not {samples.dtype} {samples.shape[1:]}.")
+        """Judge stored samples (M, H, W, C). Each one's verdict is independent of the others."""
+        if samples.shape[1:] != self.images.shape[1:]:
+            raise ValueError(f"Samples must be {self.images.shape[1:]}, not {samples.shape[1:]}.")
         nearest_rows = np.empty(len(samples), np.int64)
         ratios = np.empty(len(samples), np.float32)
         with full_float32(self.device):
@@ -82,7 +82,7 @@ class CopyDetector:
         return nearest_rows, nearest / rivals.clip(min=1e-6)
 
     def distances(self, pictures: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-        """(B, K): from uint8 pictures (B, H, W, C), each to its own K training rows."""
+        """(B, K): from stored pictures (B, H, W, C), each to its own K training rows."""
         parts = []
         for start in range(0, len(pictures), ALIGN_BATCH):
             batch = slice(start, start + ALIGN_BATCH)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..data.attributes import known_values
 from ..data.cache import Dataset
-from ..data.encoded import to_bytes, to_unit
+from ..data.encoded import to_signed, to_stored, to_unit
 from ..errors import UserError
 from ..hardware import efficient_batch
-from ..pipeline_mmdit import MMDiTPipeline, shrink
+from ..pipeline_mmdit import Attributes, AttributeValues, MMDiTPipeline, shrink
 
 CallArguments = dict[str, Any]  # keywords of `MMDiTPipeline.__call__`
 
@@ -27,31 +28,48 @@ def generators(seed: int, places: Sequence[int] | np.ndarray) -> list[torch.Gene
     return [torch.Generator().manual_seed(int(value)) for value in seeds]
 
 
-def call_arguments(pipe: MMDiTPipeline, conditions: Sequence[str], small: Tensor | None = None) -> CallArguments:
+def call_arguments(
+    pipe: MMDiTPipeline,
+    conditions: Sequence[str],
+    control: Tensor | None = None,
+    attributes: Sequence[AttributeValues] | None = None,
+) -> CallArguments:
     """Ask for one image for each of `conditions`: class names or prompts, whichever the pipeline follows, if any.
 
-    An upsampler is also given `small`, (B, C, h, w) in [0, 1].
+    `control`, (B, C, H, W) in [0, 1], and `attributes` have an entry for each too.
     """
     if "prompt_embeds" in pipe.inputs:
         raise UserError("This pipeline has no text encoder, so it can only be called in Python, with `prompt_embeds`.")
-    arguments: CallArguments = {name: list(conditions) for name in pipe.inputs if name != "image"}
-    if "image" in pipe.inputs and small is not None:
-        arguments["image"] = small
+    offered = {
+        "prompt": list(conditions),
+        "class_labels": list(conditions),
+        "attributes": attributes,
+        "control_image": control,
+    }
+    arguments = {name: offered[name] for name in pipe.inputs if offered[name] is not None}
     return arguments or {"num_images_per_prompt": len(conditions)}
 
 
 def row_arguments(pipe: MMDiTPipeline, data: Dataset, rows: Sequence[int] | np.ndarray) -> CallArguments:
-    """Ask for one image for each of `rows`, with the same class, caption or small picture."""
+    """Ask for one image for each of `rows`, with the same conditions."""
+    config = pipe.transformer.config
     values = data.captions or data.class_names or [""]
     conditions = [values[index] for index in data.conditions[rows]]
     if "class_labels" in pipe.inputs:  # a held-out split may have a class that training lacks
         names = pipe.class_names
         known = set(names)
         conditions = [name if name in known else names[0] for name in conditions]
-    small = None
-    if "image" in pipe.inputs:
-        small = shrink(to_unit(data.images[rows]), pipe.transformer.config.upsample_from)
-    return call_arguments(pipe, conditions, small)
+    control = None
+    if config.upsample_from:
+        pixel_format = pipe.pixel_format
+        control = pixel_format.from_signed(shrink(to_signed(data, np.asarray(rows)), config.upsample_from))
+    elif data.control:
+        control = to_unit(data.control.images[rows])
+    attributes = None
+    if config.attributes and data.attribute_kinds:
+        encoder = Attributes(config.attributes)
+        attributes = [known_values(data.attributes[row], encoder) for row in rows]
+    return call_arguments(pipe, conditions, control, attributes)
 
 
 def generate_like(
@@ -63,7 +81,7 @@ def generate_like(
     batch_size: int | None = None,
     **call: Any,
 ) -> np.ndarray:
-    """uint8 (N, H, W, C): an image like each of `rows`. `first` is the place of the first, which decides its noise."""
+    """An image like each of `rows`, as the data is stored. Its place, counted from `first`, decides its noise."""
     if not len(rows):
         return data.images[:0]
     batch_size = batch_size or default_batch_size(pipe)
@@ -72,5 +90,5 @@ def generate_like(
         part = rows[start : start + batch_size]
         noise = generators(seed, range(first + start, first + start + len(part)))
         images = pipe(**row_arguments(pipe, data, part), **call, generator=noise, output_type="pt").images
-        batches.append(to_bytes(images))
+        batches.append(to_stored(images, data.dtype))
     return np.concatenate(batches)

@@ -28,11 +28,16 @@ def blur_matrix(positions: Tensor, length: int, sigma: float) -> Tensor:
     return F.threshold(weights, 1e-9, 0)  # the far tails would be subnormal, which slows a CPU down
 
 
-def to_float(pixels: Tensor) -> Tensor:
-    """From uint8 (B, H, W, C). Many bands are averaged into a few."""
+def to_float(pixels: Tensor, alpha: bool) -> Tensor:
+    """From stored pixels (B, H, W, C) to grey levels of 255. Many bands are averaged into a few."""
+    levels = pixels.float()
+    if pixels.dtype != torch.uint8:
+        levels *= 255 / torch.iinfo(pixels.dtype).max
+    if alpha:  # on a mid grey, against which both white and black sprites show
+        return 128 + (levels[..., :-1] - 128) * levels[..., -1:] / 255
     if pixels.shape[3] <= MAX_CHANNELS:
-        return pixels.float()
-    groups = pixels.float().tensor_split(MAX_CHANNELS, dim=3)
+        return levels
+    groups = levels.tensor_split(MAX_CHANNELS, dim=3)
     return torch.stack([group.mean(dim=3) for group in groups], dim=3)
 
 
@@ -53,13 +58,14 @@ class Blur:
 class Detail:
     """What a narrow blur keeps and a wide one does not."""
 
-    def __init__(self, height: int, width: int, positions: Tensor) -> None:
+    def __init__(self, height: int, width: int, positions: Tensor, alpha: bool) -> None:
+        self.alpha = alpha
         self.narrow = Blur(height, width, positions, NARROW_BLUR)
         self.wide = Blur(height, width, positions, WIDE_BLUR)
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """From uint8 (B, H, W, C) to float (B, C, positions, positions)."""
-        images = to_float(pixels)
+        """From stored pixels (B, H, W, C) to float (B, C, positions, positions)."""
+        images = to_float(pixels, self.alpha)
         return self.narrow(images) - self.wide(images)
 
 
@@ -74,19 +80,20 @@ def shifted_grids(lattice: Tensor) -> Tensor:
 class Likeness:
     """Compares pictures of one size."""
 
-    def __init__(self, height: int, width: int, device: torch.device) -> None:
+    def __init__(self, height: int, width: int, device: torch.device, alpha: bool = False) -> None:
+        self.alpha = alpha
         lattice = torch.arange(1, SIDE, device=device)  # every position that a shift can bring onto the grid
-        self.grid_detail = Detail(height, width, lattice[::STRIDE])
-        self.lattice_detail = Detail(height, width, lattice)
+        self.grid_detail = Detail(height, width, lattice[::STRIDE], alpha)
+        self.lattice_detail = Detail(height, width, lattice, alpha)
         inside = torch.ones(1, 1, SIDE - 1, SIDE - 1, device=device)
         self.overlaps = shifted_grids(inside)[0]  # (shifts, GRID * GRID)
 
     def thumbnails(self, pixels: Tensor) -> Tensor:
-        """From uint8 (B, H, W, C) to float (B, C, GRID, GRID)."""
-        return self.grid_detail.narrow(to_float(pixels))
+        """From stored pixels (B, H, W, C) to float (B, C, GRID, GRID)."""
+        return self.grid_detail.narrow(to_float(pixels, self.alpha))
 
     def distances(self, pixels: Tensor, candidates: Tensor) -> Tensor:
-        """(B, K): from each uint8 picture (B, H, W, C) to its own candidates' `grid_detail` (B, K, C, GRID, GRID).
+        """(B, K): from each stored picture (B, H, W, C) to its own candidates' `grid_detail` (B, K, C, GRID, GRID).
 
         The distance is sqrt(1 - r), for the best correlation r over the area that the two share: 0 for equal
         pictures, and 1 for unrelated or flat ones.

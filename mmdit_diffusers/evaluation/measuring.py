@@ -48,7 +48,7 @@ class Evaluator:
 
     def measure(self, samples: np.ndarray, by_class: bool = False, clip_model: str | None = None) -> Evaluation:
         """Of uint8 samples (len(rows), H, W, C)."""
-        evaluation = Evaluation(CopyDetector(self.data.images, self.device).find(samples))
+        evaluation = Evaluation(CopyDetector(self.data.images, self.device, self.data.has_alpha).find(samples))
         if by_class:
             evaluation.classes = self.class_reports(evaluation.copies)
         if self.extractor is None:

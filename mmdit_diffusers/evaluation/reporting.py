@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ..data.cache import to_picture
-from ..pictures import grid
+from ..pictures import grid, to_picture
 from ..storage import read_json, write_json
 from .classes import ClassReport
 from .copies import Copies

@@ -34,7 +34,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def read_chunks(images: np.ndarray, rows: np.ndarray, device: torch.device) -> Iterator[Tensor]:
-    """Those rows, a few uint8 pictures at a time."""
+    """Those rows, a few stored pictures at a time."""
     length = max(1, CHUNK_VALUES // math.prod(images.shape[1:]))
     for start in range(0, len(rows), length):
         yield to_device(images[rows[start : start + length]], device)
@@ -121,7 +121,7 @@ class PictureIndex:
         return torch.stack([self.project_layout(layout(small)), self.project_spectrum(spectrum(small, self.basis))])
 
     def candidates(self, pictures: np.ndarray) -> np.ndarray:
-        """(B, K) training rows for uint8 pictures (B, H, W, C). A row may come more than once.
+        """(B, K) training rows for stored pictures (B, H, W, C). A row may come more than once.
 
         Besides the best matches come those among ever fewer pictures, which reach past any crowd of near duplicates.
         """

@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from pathlib import Path
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
@@ -20,6 +21,7 @@ from ..pipeline_mmdit import (
     folder_copies,
     read_record,
     sealed,
+    some_of,
     was_edited,
     weight_files,
 )
@@ -51,8 +53,33 @@ def count_parameters(model_folder: Path) -> int:
     return count
 
 
+def example_attributes(attributes: list[Json]) -> Json:
+    examples = {}
+    for attribute in attributes:
+        if attribute["kind"] == "number":
+            examples[attribute["name"]] = float(f"{statistics.median(attribute['knots']):.3g}")
+        elif attribute["kind"] == "category":
+            examples[attribute["name"]] = attribute["values"][0]
+        else:
+            examples[attribute["name"]] = attribute["values"][:1]
+    return examples
+
+
+def describe_attribute(attribute: Json) -> str:
+    if attribute["kind"] == "number":
+        return f"a number; trained on {attribute['knots'][0]:.4g} to {attribute['knots'][-1]:.4g}"
+    return f"{'one' if attribute['kind'] == 'category' else 'any'} of {some_of(attribute['values'])}"
+
+
+def control_shape(model: Json) -> tuple[int, ...]:
+    if model["upsample_from"]:
+        return model["in_channels"], *model["upsample_from"]
+    control = model["control"]
+    return len(control["mean"]), *(side * control["factor"] for side in model["sample_size"])
+
+
 def example_arguments(index: Json, model: Json, training: Json) -> str:
-    """What the snippet calls the pipeline with. It shows nothing of the training data but class names."""
+    """What the snippet calls the pipeline with. It shows nothing of the training data but its conditions' names."""
     inputs = call_inputs(model, has_text_encoder=bool(index["text_encoder"][0]))
     arguments = []
     if "class_labels" in inputs:
@@ -65,14 +92,15 @@ def example_arguments(index: Json, model: Json, training: Json) -> str:
             arguments.append(f"{prefix}prompt_embeds=torch.zeros(1, 1, {model['text_dim']})")
             if model["pooled_dim"]:
                 arguments.append(f"{prefix}pooled_prompt_embeds=torch.zeros(1, {model['pooled_dim']})")
-    if "image" in inputs:
-        height, width = model["upsample_from"]
-        arguments.append(f"image=torch.zeros(1, {model['in_channels']}, {height}, {width})")
+    if "attributes" in inputs:
+        arguments.append(f"attributes={literal(example_attributes(model['attributes']))}")
+    if "control_image" in inputs:
+        arguments.append(f"control_image=torch.zeros{(1, *control_shape(model))}")
     return ", ".join(arguments)
 
 
 def task_of(model: Json) -> str:
-    if model.get("upsample_from"):
+    if model.get("upsample_from") or model.get("control"):
         return "image-to-image"
     if model.get("text_dim"):
         return "text-to-image"
@@ -128,6 +156,7 @@ def pipeline_sections(folder: Path, training: Json) -> tuple[Json, Json]:
         "has_adapter": has_adapter,
         "classes": classes[:MOST_CLASSES],
         "more_classes": len(classes) - MOST_CLASSES,
+        "attributes": {entry["name"]: describe_attribute(entry) for entry in model.get("attributes") or []},
         "results": results,
         "copies": folder_copies(folder),
     }

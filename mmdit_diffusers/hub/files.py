@@ -13,6 +13,7 @@ from ..pipeline_mmdit import (
     SAMPLES,
     TOKENIZER_FILES,
     Json,
+    call_inputs,
     copies_too_much,
     current_results,
     folder_copies,
@@ -78,8 +79,10 @@ def store_license(folder: Path, license_id: str) -> None:
 
 def samples_are_safe(folder: Path) -> bool:
     """Whether a samples.png there can be ours, and free of training images."""
-    # An autoencoder or an upsampler is previewed on training images, so the trainer gives it no samples.png.
-    if not is_pipeline(folder) or read_record(folder / "transformer" / "config.json").get("upsample_from"):
+    # An autoencoder or a paired model is previewed on training images, so the trainer gives it no samples.png.
+    if not is_pipeline(folder):
+        return False
+    if "control_image" in call_inputs(read_record(folder / "transformer" / "config.json"), has_text_encoder=False):
         return False
     # The trainer leaves out the copies that it finds. Those that an evaluation found later may be in the picture.
     copies = folder_copies(folder)

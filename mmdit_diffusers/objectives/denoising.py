@@ -16,6 +16,7 @@ from ..pipeline_mmdit import add_noise, shrink, upsampler_input
 class Denoising:
     process: MMDiTTransformer2DModel  # asked only how data and noise mix; `losses` is handed the weights to use
     logit_mean: float | None = None  # of a logit-normal sigma (Esser et al. 2024, section 3.1); None is uniform
+    logit_std: float = 1.0
 
     def timesteps(self, uniform: Tensor) -> Tensor:
         if not self.process.is_flow:
@@ -23,7 +24,7 @@ class Denoising:
         if self.logit_mean is None:
             return 1000 * uniform
         normal = torch.erfinv(2 * uniform - 1) * 2**0.5
-        return 1000 * torch.sigmoid(normal + self.logit_mean)
+        return 1000 * torch.sigmoid(normal * self.logit_std + self.logit_mean)
 
     def draw(self, batch: Batch, draws: Draws) -> Batch:
         batch = dict(batch)
@@ -31,7 +32,7 @@ class Denoising:
         batch["noise"] = draws.normal(batch["data"])
         if small_size := self.process.config.upsample_from:
             small = shrink(batch["data"], small_size)
-            batch["low_resolution"] = upsampler_input(small, draws.normal(small))
+            batch["control"] = upsampler_input(small, draws.normal(small))
         return batch
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:

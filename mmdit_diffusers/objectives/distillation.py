@@ -39,6 +39,8 @@ class Distillation:
             return velocity
         null = {name: value.expand(len(noisy), *value.shape[1:]) for name, value in self.null.items()}
         null.pop("class_labels", None)  # which leaves the model's own null label
+        if "control" in conditions:  # which guidance never leaves out
+            null["control"] = conditions["control"]
         weaker = self.guide or self.teacher
         guided = weaker(noisy, timestep, **null).sample.lerp(velocity, self.guidance_scale)
         return self.teacher.within_range(guided, noisy, timestep)  # as the student's is

@@ -4,12 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+import torch
+
 from ..config.training import TrainConfig
 from ..convert import TUTORIAL_CONFIG
+from ..data.attributes import describe_attributes
+from ..data.encoded import to_signed
 from ..errors import UserError
 from ..hardware import Machine
 from ..inputs import Inputs
 from ..modeling_mmdit import MOST_PATCHES_A_SIDE
+from ..pipeline_mmdit import vae_factor
 from ..storage import Json
 from . import schema
 from .presets import ARTICLE_PRESETS, autoencoder_config
@@ -44,6 +50,7 @@ AUGMENTATION = schema.Augmentation(probability=0, zoom_std=0.2, most_degrees=30,
 PLAIN_PASSES = 25  # over the data, up to which a run is not augmented
 MOST_AUGMENTATION = 0.9
 UNWATCHED_PASSES = 50
+CONTROL_VALUES = 2**24  # that a control picture's mean and spread are measured on
 
 
 def choose_recipe(config: TrainConfig, inputs: Inputs, machine: Machine) -> schema.Recipe:
@@ -75,7 +82,7 @@ def against_memorising(recipe: schema.Recipe, planner: Planner, plan: Plan) -> s
     passes = plan.steps / steps_a_pass
     overfitting = schema.Overfitting(
         most_steps=planner.most_steps(plan.batch_size),
-        first_check=max(30, math.ceil(UNWATCHED_PASSES * steps_a_pass)),
+        first_check=None if planner.inputs.data.is_paired else max(30, math.ceil(UNWATCHED_PASSES * steps_a_pass)),
         check_growth=1.3,
         samples=48,
         confirming_samples=192,
@@ -224,8 +231,19 @@ def transformer_config(config: TrainConfig, inputs: Inputs, patch_size: int) -> 
         "dual_stream": asked.dual_stream and asked.preset != "dit",
         "prediction_type": "epsilon" if asked.objective == "ddpm" else "flow_prediction",
         "upsample_from": small_size(asked.upsample_from, height, width) if asked.upsample_from else None,
+        "attributes": describe_attributes(inputs.data) or None,
+        "control": describe_control(inputs),
         "patch_size": patch_size,
     }
+
+
+def describe_control(inputs: Inputs) -> dict[str, Json] | None:
+    control = inputs.data.control
+    if control is None:
+        return None
+    count = min(len(control), math.ceil(CONTROL_VALUES / math.prod(control.shape[1:])))
+    std, mean = torch.std_mean(to_signed(control, np.linspace(0, len(control) - 1, count).astype(int)), dim=(0, 2, 3))
+    return {"mean": mean.tolist(), "std": torch.where(std > 0, std, 1).tolist(), "factor": vae_factor(inputs.vae)}
 
 
 def small_size(small_height: int, height: int, width: int) -> list[int]:
@@ -244,13 +262,16 @@ def data_std(config: TrainConfig, inputs: Inputs) -> float:
 
 def can_be_guided(config: TrainConfig, inputs: Inputs) -> bool:
     """The guide is given no condition, which it must have met in training."""
-    is_conditional = inputs.data.class_names or inputs.text_encoder
+    is_conditional = inputs.data.class_names or inputs.text_encoder or inputs.data.attribute_kinds
     return not config.model.upsample_from and bool(config.optimization.condition_dropout or not is_conditional)
 
 
 def guidance_scale(inputs: Inputs) -> float:
     """The more there is to get right, the more guidance helps before it costs variety."""
-    if inputs.text_encoder or inputs.data.shape[3] > 1:
+    data = inputs.data
+    if data.pixel_format.get("dtype") and data.shape[3] not in (1, 3):  # guidance would distort measurements
+        return 1.0
+    if inputs.text_encoder or data.shape[3] > 1:
         return 2.0
     return 1.3
 

@@ -106,7 +106,7 @@ class Overfitting:
     """How a run avoids learning its images by heart, unless it is allowed to."""
 
     most_steps: int  # a longer budget is cut to this
-    first_check: int  # the step at which samples are first checked for copies
+    first_check: int | None  # the step at which samples are first checked for copies; a paired model's never are
     check_growth: float  # of the step, from one check to the next
     samples: int
     confirming_samples: int

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..config.training import TrainConfig
 from ..hardware import Machine
 from ..inputs import Inputs
+from ..modeling_mmdit import CONTROL_PATCHES
 from .presets import ARTICLE_PRESETS, AUTOMATIC, RECOMPUTE_PARAMETERS, SIZES, Size
 
 LEAST_SAMPLES = 75_000  # that the smallest model needs to see; a larger one needs more
@@ -66,6 +67,14 @@ class Planner:
     def count_patches(self, patch_size: int) -> int:
         return math.prod(math.ceil(side / patch_size) for side in self.inputs.model_size)
 
+    def count_tokens(self, size: Size, text_tokens: int) -> float:
+        """Of both streams."""
+        data = self.inputs.data
+        patches = self.count_patches(self.patch_size(size))
+        control_tokens = patches / CONTROL_PATCHES**2 if data.is_paired else 0
+        own_tokens = text_tokens if self.inputs.text_encoder else QUERY_TOKENS
+        return patches + control_tokens + own_tokens + len(data.attribute_kinds)
+
     def patch_size(self, size: Size) -> int:
         if self.config.model.patch_size:
             return self.config.model.patch_size
@@ -96,8 +105,7 @@ class Planner:
     def images_that_fit(self, size: Size) -> int:
         """A power of two whose activations take, by a rough count, under half of a device's memory."""
         pixels = math.prod(self.inputs.model_size)
-        condition_tokens = self.inputs.max_sequence_length if self.inputs.text_encoder else QUERY_TOKENS
-        tokens = pixels / self.patch_size(size) ** 2 + condition_tokens
+        tokens = self.count_tokens(size, self.inputs.max_sequence_length)
         if size.parameters >= RECOMPUTE_PARAMETERS or self.config.device.gradient_checkpointing:
             copies = 24 + size.layers
         else:
@@ -109,8 +117,7 @@ class Planner:
 
     def image_flops(self, size: Size) -> float:
         """Forward and backward."""
-        condition_tokens = USUAL_TEXT_TOKENS if self.inputs.text_encoder else QUERY_TOKENS
-        tokens = self.count_patches(self.patch_size(size)) + condition_tokens
+        tokens = self.count_tokens(size, USUAL_TEXT_TOKENS)
         blocks = size.layers * tokens * (12 * size.width**2 + 2 * tokens * size.width)
         stem_pixels = math.prod(self.inputs.model_size) / 4
         convolutions = stem_pixels * size.conv_channels * (9 * size.conv_channels + 2 * size.width)

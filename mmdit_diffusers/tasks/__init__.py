@@ -29,7 +29,7 @@ class Task(Protocol):
 
     @property
     def draws_new_pictures(self) -> bool:
-        """Unlike an autoencoder or an upsampler, which are handed a training picture and meant to give it back."""
+        """Unlike an autoencoder or a paired model, which are meant to give a training picture back for its input."""
 
     def encode(self, data: Dataset) -> Samples: ...
 
@@ -42,7 +42,7 @@ class Task(Protocol):
     def enable_gradient_checkpointing(self) -> None: ...
 
     def images_like(self, trained: Trained, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
-        """uint8 (N, H, W, C): the model's counterpart of each of these rows."""
+        """The model's counterpart of each of these rows, as the data is stored."""
 
     def preview(self, trained: Trained) -> Preview: ...
 

@@ -22,6 +22,7 @@ GEOMETRY_VALUES = 4  # zoom, rotation, and a shift each way
 class Augmenter:
     recipe: Augmentation
     colour_channels: int  # 0 in latents, where an offset is no colour
+    alpha: bool = False  # whether opacity follows those
 
     @property
     def description_size(self) -> int:
@@ -35,12 +36,18 @@ class Augmenter:
         rotation = sometimes(2 * draws.draw(torch.rand, [1]) - 1)
         shift = sometimes(draws.draw(torch.randn, [2]))
         description = torch.cat([zoom, rotation, shift], dim=1)
-        data = self.warp(batch["data"], description)
+        warped = {name: self.warp(batch[name], description) for name in ("data", "control") if name in batch}
         if self.colour_channels:
             colour = sometimes(draws.draw(torch.randn, [self.colour_channels]))
-            data = (data + self.recipe.colour_std * colour[:, :, None, None]).clamp(-1, 1)
+            warped["data"] = self.tint(warped["data"], self.recipe.colour_std * colour[:, :, None, None])
             description = torch.cat([description, colour], dim=1)
-        return batch | {"data": data, "augmentation": description}
+        return batch | warped | {"augmentation": description}
+
+    def tint(self, images: Tensor, offsets: Tensor) -> Tensor:
+        if self.alpha:  # what is clear stays so
+            opacity = images[:, -1:] / 2 + 0.5
+            offsets = F.pad(offsets, (0, 0, 0, 0, 0, 1)) * opacity
+        return (images + offsets).clamp(-1, 1)
 
     def warp(self, images: Tensor, description: Tensor) -> Tensor:
         """(B, C, H, W), with what comes in from beyond a border reflected."""

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from ..data.cache import Dataset
 from ..data.draws import Draws
-from ..data.encoded import as_tensor, to_bytes, to_unit
+from ..data.encoded import to_signed, to_stored
 from ..data.fields import Batch, Pixels
 from ..data.source import Samples
 from ..objectives.autoencoding import Autoencoding, Reconstructor
-from ..pipeline_mmdit import VAE_SLICE_PIXELS
+from ..pipeline_mmdit import VAE_SLICE_PIXELS, PixelFormat
 from ..recipe.schema import Recipe
 from ..storage import Json
 from .preview import Preview, evenly_spaced
@@ -39,7 +39,7 @@ class AutoencodingTask:
         self.slice_length = max(1, VAE_SLICE_PIXELS // math.prod(data.shape[1:3]))
 
     def encode(self, data: Dataset) -> Samples:
-        return Samples({"image": Pixels(as_tensor(data.images))}, torch.arange(len(data)))
+        return Samples({"image": Pixels.of(data)}, torch.arange(len(data)))
 
     def draw(self, batch: Batch, draws: Draws) -> Batch:
         return self.objective.draw(batch, draws)
@@ -50,28 +50,30 @@ class AutoencodingTask:
     def enable_gradient_checkpointing(self) -> None:
         recompute_activations(self.model.vae)
 
-    def slices(self, pixels: np.ndarray) -> tuple[Tensor, ...]:
+    def slices(self, data: Dataset, rows: np.ndarray) -> tuple[Tensor, ...]:
         """As the autoencoder takes them, a few at a time."""
-        return (to_unit(pixels).to(self.device) * 2 - 1).split(self.slice_length)
+        return to_signed(data, rows).to(self.device).split(self.slice_length)
 
     @torch.no_grad()
     def images_like(self, trained: Trained, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
         vae = trained.model.get_submodule("vae")
-        reconstructions = torch.cat([vae(images).sample.float() for images in self.slices(data.images[rows])])
-        return to_bytes((reconstructions / 2 + 0.5).clamp(0, 1))
+        reconstructions = torch.cat([vae(images).sample.float() for images in self.slices(data, rows)])
+        return to_stored(PixelFormat(**data.pixel_format).from_signed(reconstructions), data.dtype)
 
     def preview(self, trained: Trained) -> Preview:
         """Training images, each beside its reconstruction."""
         rows = np.array(evenly_spaced(len(self.data), PREVIEW_PAIRS))
         pairs = np.stack([self.data.images[rows], self.images_like(trained, self.data, rows)], axis=1)
-        return Preview(np.concatenate(pairs), columns=8)
+        return Preview(np.concatenate(pairs), columns=8, alpha=self.data.has_alpha)
 
     @torch.no_grad()
     def export(self, trained: Trained, folder: Path, record: dict[str, Json]) -> None:
         """With the shift and scale that give its latents unit variance."""
         vae: AutoencoderKL = copy.deepcopy(trained.model.get_submodule("vae"))
         rows = evenly_spaced(len(self.data), max(LEAST_IMAGES_FOR_SCALE, 2 * self.slice_length))
-        latents = torch.cat([vae.encode(images).latent_dist.mode() for images in self.slices(self.data.images[rows])])
+        latents = torch.cat(
+            [vae.encode(images).latent_dist.mode() for images in self.slices(self.data, np.array(rows))]
+        )
         vae.register_to_config(
             shift_factor=latents.mean().item(),
             scaling_factor=1 / latents.std().item(),

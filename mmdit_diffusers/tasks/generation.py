@@ -19,8 +19,8 @@ from torch import nn
 from .. import hardware
 from ..data.cache import Dataset
 from ..data.draws import Draws
-from ..data.encoded import as_tensor, cached_latents, cached_text, to_bytes
-from ..data.fields import Batch, Captions, Field, Labels, Latents, Pixels
+from ..data.encoded import to_stored
+from ..data.fields import Batch
 from ..data.source import Samples
 from ..errors import UserError
 from ..evaluation.generation import generate_like
@@ -30,12 +30,14 @@ from ..modeling_mmdit import MMDiTTransformer2DModel
 from ..objectives import Objective
 from ..objectives.denoising import Denoising
 from ..objectives.distillation import Distillation
+from ..pictures import to_picture
 from ..pipeline import MMDiTPipeline
 from ..pipeline_mmdit import matched_scheduler, vae_factor
 from ..recipe.schema import Recipe
 from ..storage import Json
 from . import lora
 from .augmentation import Augmenter
+from .encoding import encode_samples
 from .preview import Preview, evenly_spaced
 from .recomputation import recompute_activations
 from .trained import Trained
@@ -64,14 +66,14 @@ class GenerationTask:
         self.model = build_transformer(recipe, inputs)
         self.augmenter = None
         if recipe.augmentation:
-            self.augmenter = Augmenter(recipe.augmentation, 0 if inputs.vae else self.model.config.in_channels)
+            self.augmenter = Augmenter(recipe.augmentation, colour_channels(inputs), inputs.data.has_alpha)
             projection = nn.Linear(self.augmenter.description_size, self.model.output.in_features, bias=False)
             self.model.augmentation_projection = projection
         self.model.to(device).train()
         self.base_guide = None
         if inputs.base and inputs.base.guide and not recipe.guide:
             self.base_guide = inputs.base.guide.variant(inputs.model_size).to(device).eval()
-        self.draws_new_pictures = not self.model.config.upsample_from
+        self.draws_new_pictures = not (self.model.config.upsample_from or self.model.config.control)
         self.samples = self.encode(inputs.data)
         self.objective = self.build_objective()
 
@@ -106,6 +108,8 @@ class GenerationTask:
             max_sequence_length=inputs.base.config.max_sequence_length if inputs.base else inputs.max_sequence_length,
             guide=None if self.recipe.distillation else trained.guide or self.base_guide,
             second_order=self.recipe.sampling.flow_scheduler == "second_order_euler",
+            pixels=inputs.data.pixel_format or None,
+            control_pixels=(inputs.data.control and inputs.data.control.pixel_format) or None,
         )
         pipe.set_progress_bar_config(disable=True)
         pipe.cuda_graphs = False  # previews are rare, and a graph would hold memory between them
@@ -122,26 +126,7 @@ class GenerationTask:
         return matched_scheduler(scheduler, self.model.config, in_pixels=self.inputs.vae is None)
 
     def encode(self, data: Dataset) -> Samples:
-        pipe = self.pipeline(Trained(self.model))
-        fields = {"image": self.encode_images(data, pipe)}
-        if pipe.text_encoder is not None:
-            fields["caption"] = self.encode_captions(data, pipe)
-        elif pipe.class_names:
-            fields["label"] = encode_labels(data, pipe.class_names)
-        return Samples(fields, torch.arange(len(data)))
-
-    def encode_images(self, data: Dataset, pipe: MMDiTPipeline) -> Field:
-        if pipe.vae is None:
-            return Pixels(as_tensor(data.images))
-        with hardware.autocast(self.device, self.precision):
-            return Latents(as_tensor(cached_latents(data, pipe.vae, self.recipe.batching.random_flip, self.precision)))
-
-    def encode_captions(self, data: Dataset, pipe: MMDiTPipeline) -> Captions:
-        tokens, starts, cut = cached_text(data, pipe)
-        if cut:
-            self.say(f"{cut:,} captions were cut to {pipe.config.max_sequence_length} tokens (--max_sequence_length).")
-        padded_length = None if self.device.type == "cpu" else int(np.diff(starts).max())
-        return Captions(torch.from_numpy(data.conditions), as_tensor(tokens), torch.from_numpy(starts), padded_length)
+        return encode_samples(data, self.pipeline(Trained(self.model)), self.recipe.batching, self.precision, self.say)
 
     def repeated_parts(self) -> list[nn.Module]:
         return list(self.model.blocks)
@@ -157,6 +142,8 @@ class GenerationTask:
         """A line of pictures for each of some classes or prompts, always from the same noise."""
         data = self.inputs.data
         prompts = list(self.preview_prompts) if self.inputs.text_encoder else []
+        if not self.draws_new_pictures:
+            prompts = []
         examples = preview_examples(data)
         lines = len(prompts or examples)
         decoding_cost = 8 if vae_factor(self.inputs.vae) >= 8 else 1  # a large VAE costs more than the sampling
@@ -168,13 +155,17 @@ class GenerationTask:
             images = self.draw_prompts(trained, prompts, columns)
         else:
             images = self.images_like(trained, data, examples.repeat(columns))
-        return Preview(images, columns if columns > 2 else None, follows_data=not prompts)
+        controls = []
+        if self.model.config.control and data.control:
+            controls = [to_picture(image, data.control.has_alpha) for image in data.control.images[examples]]
+        return Preview(images, columns if columns > 2 else None, not prompts, data.has_alpha, controls)
 
     def draw_prompts(self, trained: Trained, prompts: list[str], repeats: int) -> np.ndarray:
         pipe = self.pipeline(trained)
         generator = torch.Generator().manual_seed(0)
         with hardware.autocast(self.device, self.precision):
-            return to_bytes(pipe(prompts, num_images_per_prompt=repeats, generator=generator, output_type="pt").images)
+            images = pipe(prompts, num_images_per_prompt=repeats, generator=generator, output_type="pt").images
+        return to_stored(images, self.inputs.data.dtype)
 
     def export(self, trained: Trained, folder: Path, record: dict[str, Json]) -> None:
         model = for_sampling(trained.model)
@@ -206,6 +197,13 @@ def build_transformer(recipe: Recipe, inputs: Inputs) -> MMDiTTransformer2DModel
     return model
 
 
+def colour_channels(inputs: Inputs) -> int:
+    """Those that an offset would tint: neither opacity nor latents."""
+    if inputs.vae:
+        return 0
+    return inputs.data.shape[3] - inputs.data.has_alpha
+
+
 def for_sampling(model: ModelMixin) -> ModelMixin:
     """Without the weights that only training uses."""
     if model.augmentation_projection is None:
@@ -215,17 +213,9 @@ def for_sampling(model: ModelMixin) -> ModelMixin:
     return model
 
 
-def encode_labels(data: Dataset, class_names: Sequence[str]) -> Labels:
-    """A held-out class that training lacks gets the null label."""
-    ids = {name: index for index, name in enumerate(class_names)}
-    null_id = len(ids)
-    translation = torch.tensor([ids.get(name, null_id) for name in data.class_names or [""]])
-    return Labels(translation[data.conditions], null_id)
-
-
 def preview_examples(data: Dataset) -> np.ndarray:
     """A row of the data for each line of a preview."""
     if not (data.class_names or data.captions):
-        return np.zeros(PREVIEW_COLUMNS, np.int64)
+        return np.linspace(0, len(data) - 1, PREVIEW_COLUMNS).astype(np.int64)
     _, first_rows = np.unique(data.conditions, return_index=True)
     return first_rows[evenly_spaced(len(first_rows), PREVIEW_ROWS)]

@@ -1,29 +1,36 @@
 """The pictures that a checkpoint shows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from ..data.cache import to_picture
-from ..pictures import grid
-
-BLANK = 128  # the grey between a grid's cells
+from ..pictures import grid, to_picture
 
 
 @dataclass(frozen=True)
 class Preview:
-    images: np.ndarray  # uint8 (N, H, W, C)
+    images: np.ndarray  # (N, H, W, C), as the data is stored
     columns: int | None
     follows_data: bool = True  # whether they were drawn for the data's own classes or captions
+    alpha: bool = False
+    controls: Sequence[Image.Image] = ()  # the picture that each line follows
 
     def without(self, hidden: np.ndarray) -> Self:
         """With blanks in the places that this mask (N,) marks."""
-        return replace(self, images=np.where(hidden[:, None, None, None], np.uint8(BLANK), self.images))
+        images = self.images.copy()
+        images[hidden] = np.iinfo(images.dtype).max // 2 + 1  # the grey between a grid's cells
+        return replace(self, images=images)
 
     def picture(self) -> Image.Image:
-        return grid([to_picture(image) for image in self.images], self.columns)
+        pictures = [to_picture(image, self.alpha) for image in self.images]
+        if not self.controls:
+            return grid(pictures, self.columns)
+        columns = len(pictures) // len(self.controls)
+        lines = ([control, *pictures[line * columns :][:columns]] for line, control in enumerate(self.controls))
+        return grid([picture for line in lines for picture in line], 1 + columns)
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data import encoded
 from mmdit_diffusers.data.cache import Dataset
-from mmdit_diffusers.data.fields import Captions, Choices, Labels, Latents, Pixels
+from mmdit_diffusers.data.captions import Captions, cached_text
+from mmdit_diffusers.data.fields import Choices, Labels, Latents, Pixels
 from mmdit_diffusers.data.load import load
 from mmdit_diffusers.data.source import BatchSource, Samples, upload
 from mmdit_diffusers.pipeline_mmdit import encode_images
@@ -119,7 +120,7 @@ def test_each_cached_latent_meets_its_own_caption(captioned, t5):
     data, vae = load(captioned, DataConfig()), tiny_vae()
     pipe = tiny_pipeline(text=load_text_encoder(str(t5)), text_dim=16)
     pipe.register_to_config(max_sequence_length=4)
-    text, starts, cut = encoded.cached_text(data, pipe)
+    text, starts, cut = cached_text(data, pipe)
     assert cut == 2 and len(starts) == len(data.captions) + 2
     latents = encoded.as_tensor(encoded.cached_latents(data, vae, True, "no"))
     captions = Captions(torch.from_numpy(data.conditions), encoded.as_tensor(text), torch.from_numpy(starts), None)

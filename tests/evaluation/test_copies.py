@@ -136,5 +136,5 @@ def test_verdicts_repeat_and_leave_the_random_state_alone(tmp_path):
 
 
 def test_samples_of_another_shape_are_refused():
-    with pytest.raises(ValueError, match="uint8"):
+    with pytest.raises(ValueError, match="must be"):
         CopyDetector(photos(2)).find(photos(2, (16, 16, 3)))

@@ -14,14 +14,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mmdit_diffusers import api
 from mmdit_diffusers.data import source as sources
+from mmdit_diffusers.data.captions import Captions
 from mmdit_diffusers.data.draws import Draws
-from mmdit_diffusers.data.fields import Captions
 from mmdit_diffusers.engine.runtime import Runtime
 from mmdit_diffusers.engine.state import TrainState
 from mmdit_diffusers.engine.step import Step
 from mmdit_diffusers.objectives.denoising import Denoising
 from mmdit_diffusers.recipe.defaults import ADAMW, MUON, WHITENING
 from mmdit_diffusers.recipe.schema import Optimization
+from mmdit_diffusers.tasks.encoding import build_source
 
 CPU = torch.device("cpu")
 OPTIMIZATION = Optimization(ADAMW, dataclasses.replace(MUON, whitening=WHITENING), 1.0, 17)
@@ -127,7 +128,7 @@ def hollow_out(job, device, precision, monkeypatch):
     runtime = Runtime("no")
     runtime.device = device
     runtime.autocast = contextlib.nullcontext
-    source = api.build_source(sources.Samples(fields, hollow(task.samples.rows, device)), batching, runtime)
+    source = build_source(sources.Samples(fields, hollow(task.samples.rows, device)), batching, runtime.device, 0, 1)
     state = TrainState(task.model, job.recipe.optimization, device, precision)
     return Step(state, task.model, objective, runtime, 2), itertools.starmap(task.draw, source.batches(0))
 

@@ -24,6 +24,7 @@ FORMAT_VERSION = 2
 MOST_PATCHES_A_SIDE = 256
 MOST_EXPLICIT_SCORES = 2**26
 LOG_STD_RANGE = (-4.0, 2.0)  # relative to `data_std`; for pixels, the least is about one grey level
+CONTROL_PATCHES = 2  # a control token covers a square of this many patches a side
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
@@ -119,6 +120,11 @@ def masked_mean(tokens: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return tokens.mean(1)
     return (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+
+
+def extend_stream(tokens: Tensor | None, more: Tensor) -> Tensor:
+    """New tokens go first, so that the text and its mask stay at the end."""
+    return more if tokens is None else torch.cat([more.to(tokens.dtype), tokens], dim=1)
 
 
 def perceptron(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
@@ -306,6 +312,19 @@ class DetailHead(nn.Module):
         return F.pixel_shuffle(self.out(F.silu(features)), self.stride)
 
 
+class AttributeEmbedding(nn.ModuleList):
+    """A token for each attribute. A missing one has features of zero, which leaves its layer's bias."""
+
+    def __init__(self, attributes: Sequence[Mapping[str, Any]], width: int) -> None:
+        super().__init__(nn.Linear(attribute["features"], width) for attribute in attributes)
+        self.sizes: list[int] = [attribute["features"] for attribute in attributes]
+
+    def forward(self, features: Tensor) -> Tensor:
+        """From (B, the features of all attributes) to (B, attributes, D)."""
+        parts = features.split(self.sizes, dim=1)
+        return torch.stack([layer(part) for layer, part in zip(self, parts, strict=True)], dim=1)
+
+
 class Preconditioning:
     """What surrounds the network in one call (Karras et al. 2022, section 5).
 
@@ -362,7 +381,7 @@ class Preconditioning:
 
 
 class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, AttentionMixin):
-    """Predicts the velocity (or, for DDPM, the noise) of a noisy image, given a class, text or nothing.
+    """Predicts the velocity (or, for DDPM, the noise) of a noisy image, given a class, text, attributes or a picture.
 
     Args:
         sample_size: The trained size, as one number or (height, width).
@@ -383,6 +402,9 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         mlp_kernel_size: The side, odd, of the square of patches that the image stream's MLPs see.
         gaussian_head: Whether the head gives each clean value's mean and spread, and the output follows from those.
         pixel_range: Whether clean values lie in [-1, 1], so that no output may imply others.
+        attributes: For each its `name`, `kind` and number of `features`, with what the pipeline needs to compute those.
+        control: Of the picture that the model follows: each channel's `mean` and `std`, and the `factor` by which its
+            sides are longer than those of the model's input.
     """
 
     _supports_gradient_checkpointing = True
@@ -422,13 +444,16 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         mlp_kernel_size: int = 1,
         gaussian_head: bool = False,
         pixel_range: bool = False,
+        attributes: Sequence[Mapping[str, Any]] | None = None,
+        control: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.check_config()
         width = num_attention_heads * attention_head_dim
 
         # The order in which layers are made decides the weights that a seed gives.
-        input_channels = 2 * in_channels if upsample_from else in_channels
+        control_channels = len(control["mean"]) * control["factor"] ** 2 if control else 0
+        input_channels = in_channels + (in_channels if upsample_from else control_channels)
         stride = 2 if conv_channels and patch_size % 2 == 0 else 1
         self.cell = patch_size // stride  # the side of a patch, in what the stem gives
         self.stem = nn.Conv2d(input_channels, conv_channels, stride + 2, stride, 1) if conv_channels else None
@@ -452,6 +477,12 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             self.text_embedding = nn.Linear(text_dim, width)
         elif dual_stream:
             self.query_tokens = nn.Parameter(0.5 * torch.randn(num_query_tokens, width))
+
+        self.attribute_embedding = AttributeEmbedding(attributes, width) if attributes else None
+        self.control_embedding = None
+        if control and dual_stream:
+            side = CONTROL_PATCHES * patch_size
+            self.control_embedding = nn.Conv2d(control_channels, width, side, side)
 
         block_config = BlockConfig(
             heads=num_attention_heads,
@@ -491,6 +522,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             raise ModelError("A model follows class_names or text_dim, not both.")
         if config.class_names and len(set(config.class_names)) < len(config.class_names):
             raise ModelError("class_names must differ from each other.")
+        if config.control and config.upsample_from:
+            raise ModelError("A model has a control or upsample_from, not both.")
         if width % 4:
             raise ModelError(f"The width, heads times head width, must be a multiple of 4, not {width}.")
         if config.mlp_kernel_size < 1 or config.mlp_kernel_size % 2 == 0:
@@ -590,6 +623,33 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             tokens = tokens + embedding[:, None]
         return condition + embedding, tokens
 
+    def embed_attributes(
+        self, condition: Tensor, tokens: Tensor | None, features: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """As for a label. Without `features`, all attributes are missing."""
+        assert self.attribute_embedding is not None
+        if features is None:
+            features = condition.new_zeros(len(condition), sum(self.attribute_embedding.sizes))
+        embedded = self.attribute_embedding(features.to(condition.dtype))
+        condition = condition + embedded.sum(1) / math.sqrt(embedded.shape[1])
+        return condition, extend_stream(tokens, embedded) if self.config.dual_stream else None
+
+    def control_planes(self, control: Tensor) -> Tensor:
+        """Standardised, so that a faint mask counts as much as a photograph, and folded to the input's size."""
+        planes = zip(control.float().unbind(1), self.config.control["mean"], self.config.control["std"], strict=True)
+        standardised = torch.stack([(plane - mean) / std for plane, mean, std in planes], dim=1)
+        return F.pixel_unshuffle(standardised, self.config.control["factor"])
+
+    def embed_control(self, planes: Tensor) -> Tensor:
+        """(B, tokens, D), each with the mean position of the patches that it covers."""
+        assert self.control_embedding is not None
+        height, width = planes.shape[2:]
+        side = self.control_embedding.stride[0]
+        tokens = self.control_embedding(F.pad(planes, (0, -width % side, 0, -height % side)))
+        rows, columns = (math.ceil(length / self.config.patch_size) for length in (height, width))
+        positions = self.embed_positions(rows, columns, tokens.movedim(1, -1)).T.unflatten(1, (rows, columns))
+        return (tokens + F.avg_pool2d(positions, CONTROL_PATCHES, ceil_mode=True)).flatten(2).transpose(1, 2)
+
     def network(self, x: Tensor, condition: Tensor, text: Tensor | None, text_mask: Tensor | None) -> Tensor:
         """From (B, C, H, W) to (B, outputs, H, W). A size that the patch does not divide is padded inside."""
         height, width = x.shape[2:]
@@ -619,7 +679,8 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
     ) -> Tensor:
         mask = None
         if text is not None and text_mask is not None:
-            mask = F.pad(text_mask, (image.shape[1], 0), value=True)[:, None, None]  # (B, 1, 1, all tokens)
+            unmasked = image.shape[1] + text.shape[1] - text_mask.shape[1]
+            mask = F.pad(text_mask, (unmasked, 0), value=True)[:, None, None]  # (B, 1, 1, all tokens)
         for block in self.blocks:
             if torch.is_grad_enabled() and self.gradient_checkpointing:
                 image, text = self._gradient_checkpointing_func(block, image, text, condition, mask, rows)
@@ -637,14 +698,6 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         cells = self.output(image).view(len(image), rows, columns, cell, cell, -1)
         return cells.transpose(2, 3).reshape(len(image), rows * cell, columns * cell, -1).permute(0, 3, 1, 2)
 
-    def enlarge(self, low_resolution: Tensor | None, size: Sequence[int]) -> Tensor | None:
-        """An upsampler's first guess."""
-        if not self.config.upsample_from:
-            return None
-        if low_resolution is None:
-            raise ModelError("An upsampler needs `low_resolution`.")
-        return F.interpolate(low_resolution.float(), size, mode="bilinear")
-
     def forward(
         self,
         hidden_states: Tensor,
@@ -653,12 +706,16 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         encoder_hidden_states: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
         pooled_projections: Tensor | None = None,
-        low_resolution: Tensor | None = None,
+        control: Tensor | None = None,
         jump: Tensor | None = None,
         return_dict: bool = True,
         augmentation: Tensor | None = None,
+        attributes: Tensor | None = None,
     ) -> Transformer2DModelOutput | tuple[Tensor]:
-        """`hidden_states` is (B, C, H, W), and the result has its shape and dtype. `timestep` is 1000 for noise."""
+        """`hidden_states` is (B, C, H, W), and the result has its shape and dtype. `timestep` is 1000 for noise.
+
+        `control`, in [-1, 1], is the picture to follow. For an upsampler that is the small picture.
+        """
         noisy = hidden_states.float()
         dtype = self.patch_embedding.weight.dtype
         timestep = torch.as_tensor(timestep, dtype=torch.float32, device=noisy.device).expand(len(noisy))
@@ -671,10 +728,26 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             condition, tokens = self.embed_text(condition, encoder_hidden_states, text_mask, pooled_projections)
         else:
             condition, tokens = self.embed_labels(condition, class_labels)
+        if self.attribute_embedding:
+            condition, tokens = self.embed_attributes(condition, tokens, attributes)
 
-        guess = self.enlarge(low_resolution, noisy.shape[2:])
+        guess = None
+        planes = None
+        if self.config.upsample_from or self.config.control:
+            if control is None:
+                raise ModelError("This model follows a picture, so it needs `control`.")
+            if self.config.upsample_from:
+                guess = F.interpolate(control.float(), noisy.shape[2:], mode="bilinear")
+            else:
+                planes = self.control_planes(control).to(dtype)
+        if self.control_embedding and planes is not None:
+            tokens = extend_stream(tokens, self.embed_control(planes))
+
         around = Preconditioning(noisy, self.noise_levels(timestep), self.is_flow, self.config.data_std, guess)
-        output = self.network(around.network_input().to(dtype), condition, tokens, text_mask).float()
+        network_input = around.network_input().to(dtype)
+        if planes is not None:  # the tokens are coarse, so its detail comes in beside the noisy image
+            network_input = torch.cat([network_input, planes], dim=1)
+        output = self.network(network_input, condition, tokens, text_mask).float()
         prediction = around.from_gaussian(output) if self.config.gaussian_head else around.from_correction(output)
         prediction = self.within_range(prediction, noisy, timestep).to(hidden_states.dtype)
         return Transformer2DModelOutput(sample=prediction) if return_dict else (prediction,)
