@@ -114,7 +114,9 @@ def large(args: argparse.Namespace, scorer: Scorer) -> None:
 
     def ours() -> Callable[[], object]:
         model = MMDiTTransformer2DModel(32, 16, 2, depth, width // 64, text_dim=768, qk_norm=True).to(DEVICE)
-        state = TrainState(model, Optimization(ADAMW, MUON, max_grad_norm=1.0, ema_power=EMA_POWER), DEVICE, PRECISION)
+        state = TrainState(
+            model, Optimization(ADAMW, MUON, max_grad_norm=1.0, ema_power=EMA_POWER, ema_decay=None), DEVICE, PRECISION
+        )
         if DEVICE.type == "cuda":
             model.compile_repeated_blocks()
         step = Step(state, model, Denoising(model), runtime, passes=1)

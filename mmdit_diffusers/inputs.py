@@ -1,10 +1,11 @@
 """What a run starts from: its data and its pretrained models, each of which constrains the other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from diffusers import ModelMixin
 
+from .architecture import read_architecture
 from .config.data import DataConfig
 from .config.training import ModelConfig, TrainConfig
 from .data.cache import Dataset
@@ -13,6 +14,7 @@ from .errors import UserError
 from .pipeline import MMDiTPipeline
 from .pipeline_mmdit import Attributes, vae_factor
 from .pretrained import load_text_encoder, load_vae
+from .storage import Json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -33,6 +35,7 @@ class Inputs:
     tokenizer: "PreTrainedTokenizerBase | None" = None
     text_encoder_source: str | None = None  # unless it came with the base
     max_sequence_length: int = 77
+    architecture: dict[str, Json] = field(default_factory=dict)  # the keys of --model_config
 
     @property
     def model_size(self) -> list[int]:
@@ -42,6 +45,8 @@ class Inputs:
 
 def load_inputs(config: TrainConfig, source: DataSource | None) -> Inputs:
     asked = config.model
+    architecture = read_architecture(asked.model_config) if asked.model_config else {}
+    check_not_given_twice(asked, architecture)
     base = None
     vae = None
     if asked.base:
@@ -54,7 +59,7 @@ def load_inputs(config: TrainConfig, source: DataSource | None) -> Inputs:
     reading = fitted_to_models(config.data, base, vae, multiple)
     data = load(source, reading, limit=LATENT_SIDE if vae else PIXEL_SIDE, multiple=multiple)
     held_out = load_held_out(source, reading, data) if config.output.validation_steps else None
-    inputs = Inputs(data, held_out, base, vae, max_sequence_length=asked.max_sequence_length)
+    inputs = Inputs(data, held_out, base, vae, max_sequence_length=asked.max_sequence_length, architecture=architecture)
 
     if data.is_paired and (asked.upsample_from or asked.objective == "vae"):
         raise UserError("--conditioning_image_column cannot be combined with --upsample_from or --objective vae.")
@@ -66,6 +71,13 @@ def load_inputs(config: TrainConfig, source: DataSource | None) -> Inputs:
     if data.captions and asked.objective != "vae":
         return with_text_encoder(inputs, asked.text_encoder or DEFAULT_TEXT_ENCODER)
     return inputs
+
+
+def check_not_given_twice(asked: ModelConfig, architecture: dict[str, Json]) -> None:
+    for name in ("patch_size", "dual_stream"):
+        flag = getattr(asked, name)
+        if flag != getattr(ModelConfig, name) and architecture.get(name, flag) != flag:
+            raise UserError(f"--{name} is {flag}, but --model_config sets it to {architecture[name]}; leave one out.")
 
 
 def fitted_to_models(

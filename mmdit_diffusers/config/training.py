@@ -19,7 +19,7 @@ Preset = Literal["micro", "tiny", "mini", "small", "base", "large", "xl", "xxl",
 Precision = Literal["no", "bf16", "fp16"]
 
 DEFAULT_MINUTES = 10
-ARCHITECTURE_FLAGS = ("preset", "dual_stream", "patch_size", "text_encoder", "vae", "upsample_from")
+ARCHITECTURE_FLAGS = ("preset", "model_config", "dual_stream", "patch_size", "text_encoder", "vae", "upsample_from")
 
 
 @dataclass(kw_only=True)
@@ -68,15 +68,17 @@ class ModelConfig(Section):
     objective: Literal["flow", "ddpm", "vae"] = "flow"
     # The model's size, or the article's MMDiT (tutorial) or DiT (dit). Default: from the budget.
     preset: Preset | None = None
+    # A JSON or YAML file of the transformer's config keys, which win over the preset's.
+    model_config: Path | None = None
     # With false, leave out the condition stream, which makes any preset a DiT.
     dual_stream: bool = True
     # The side of a patch. Default: from the resolution and the budget.
     patch_size: int | None = None
-    # A T5 or CLIP text model, for captioned data. Default: google/flan-t5-base.
+    # A T5, CLIP, SigLIP or decoder language model, for captioned data. Default: google/flan-t5-base.
     text_encoder: str | None = None
     # Captions are cut to this many tokens.
     max_sequence_length: int = 77
-    # A diffusers AutoencoderKL, in whose latents the model trains.
+    # A diffusers autoencoder, in whose latents the model trains.
     vae: str | None = None
     # Train an upsampler of images that are this many pixels high.
     upsample_from: int | None = None
@@ -126,6 +128,26 @@ class OptimizationConfig(Section):
     gradient_accumulation_steps: int = 1
     # The peak rate. Default: from the model's size and the budget.
     learning_rate: float | None = None
+    # How the rate falls after the warm-up. Default: it holds, then falls linearly over the last 70% of the budget.
+    lr_scheduler: Literal["linear", "cosine", "constant", "constant_with_warmup"] | None = None
+    # Steps over which the rate rises. Default: a hundredth of the run.
+    lr_warmup_steps: int | None = None
+    # muon (with AdamW for all but the matrices) or adamw. Default: muon.
+    optimizer: str | None = None
+    # Decoupled, as in AdamW. Default: 0.1.
+    weight_decay: float | None = None
+    # AdamW's memory of the gradient. Default: 0.9.
+    adam_beta1: float | None = None
+    # AdamW's memory of its square. Default: 0.95.
+    adam_beta2: float | None = None
+    # Of the average of the weights, which is what gets saved; 0 saves the last weights. Default: it grows with the run.
+    ema_decay: float | None = None
+    # How a flow's noise levels are drawn. Default: logit_normal.
+    weighting_scheme: Literal["logit_normal", "uniform"] | None = None
+    # The mean of their logits; higher is noisier. Default: from the resolution.
+    logit_mean: float | None = None
+    # The spread of their logits. Default: 1.
+    logit_std: float | None = None
     # Gradients are clipped to this norm.
     max_grad_norm: float = 1.0
     # The share of samples that lose their class or caption, so that guidance works.
@@ -140,10 +162,25 @@ class OptimizationConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, "learning_rate max_grad_norm", 0, above=True)
+        check_range(self, "learning_rate max_grad_norm logit_std", 0, above=True)
+        check_range(self, "lr_warmup_steps weight_decay", 0)
+        check_range(self, "adam_beta1 adam_beta2 ema_decay", 0, 1 - 1e-7)
+        check_range(self, "logit_mean", -10, 10)
         check_range(self, "train_batch_size gradient_accumulation_steps", 1)
         check_range(self, "condition_dropout augment", 0, 1)
         check_range(self, "seed", 0, 2**63)
+        if self.optimizer is not None:
+            self.optimizer = self.optimizer.lower()  # diffusers spells it AdamW
+        if self.optimizer not in (None, "muon", "adamw"):
+            raise UserError(f"--optimizer must be muon or adamw, not {self.optimizer!r}.")
+        if self.lr_scheduler == "constant" and self.lr_warmup_steps:
+            raise UserError("--lr_scheduler constant has no warm-up; use constant_with_warmup.")
+        if self.weighting_scheme == "uniform" and (self.logit_mean is not None or self.logit_std):
+            raise UserError("--logit_mean and --logit_std do not apply to --weighting_scheme uniform.")
+
+    @property
+    def sets_noise_levels(self) -> bool:
+        return any(value is not None for value in (self.weighting_scheme, self.logit_mean, self.logit_std))
 
 
 @dataclass(kw_only=True)
@@ -158,6 +195,8 @@ class DeviceConfig(Section):
     compile: bool | None = None
     # Replay each step as CUDA graphs. Default: on CUDA devices, below --preset xl, if they pass a trial.
     cuda_graph: bool | None = None
+    # Share the weights and the optimizer's state out among the processes. Default: when they would not fit one device.
+    shard: bool | None = None
     # CPU threads for each process. Default: the machine's cores, shared among its processes.
     num_threads: int | None = None
 
@@ -213,6 +252,8 @@ class TrainConfig:
         draws_by_itself = not (self.model.objective == "vae" or self.model.distill_from or self.model.upsample_from)
         if self.optimization.augment and not draws_by_itself:
             raise UserError("--augment does not apply to an autoencoder, an upsampler or distillation; leave it out.")
+        if self.optimization.sets_noise_levels and (self.model.objective != "flow" or self.model.distill_from):
+            raise UserError("--weighting_scheme, --logit_mean and --logit_std apply only to training a flow.")
 
     @classmethod
     def sections(cls) -> dict[str, type]:

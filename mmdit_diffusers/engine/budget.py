@@ -92,5 +92,8 @@ def learning_rate(schedule: Schedule, budget: Budget, progress: Progress) -> flo
     by_time = budget.time_share(progress) / schedule.warmup_share  # a machine may be far slower than was planned for
     factor = min(1.0, max(by_steps, by_time))
     if schedule.decay_share:
-        factor = min(factor, (1 - budget.share(progress)) / schedule.decay_share)
-    return schedule.learning_rate * max(0.0, factor)
+        left = min(1.0, max(0.0, 1 - budget.share(progress)) / schedule.decay_share)
+        if schedule.decay_shape == "cosine":
+            left = (1 - math.cos(math.pi * left)) / 2
+        factor = min(factor, left)
+    return schedule.learning_rate * factor

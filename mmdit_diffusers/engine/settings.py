@@ -1,16 +1,18 @@
 """What makes a run the same run. Paths, hardware and the budget do not."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 
-from ..config.training import TrainConfig
+from ..config.training import OptimizationConfig, TrainConfig
 from ..data.encoded import digest_model
 from ..errors import UserError
 from ..inputs import Inputs
 from ..storage import Json
 
 MODEL_FLAGS = ("objective", "preset", "dual_stream", "patch_size", "upsample_from", "rank", "lora_alpha")
-OPTIMIZATION_FLAGS = ("learning_rate", "max_grad_norm", "condition_dropout", "random_flip", "augment", "seed")
+BATCH_FLAGS = ("train_batch_size", "gradient_accumulation_steps")  # only their product must stay the same
+OPTIMIZATION_FLAGS = [flag.name for flag in fields(OptimizationConfig) if flag.name not in BATCH_FLAGS]
 
 
 def describe_settings(config: TrainConfig, inputs: Inputs) -> dict[str, Json]:
@@ -23,6 +25,7 @@ def describe_settings(config: TrainConfig, inputs: Inputs) -> dict[str, Json]:
     return {
         **{f"--{name}": getattr(config.model, name) for name in MODEL_FLAGS},
         **{f"--{name}": getattr(config.optimization, name) for name in OPTIMIZATION_FLAGS},
+        "--model_config": inputs.architecture or None,
         "--max_sequence_length": inputs.max_sequence_length,
         "--distill_from given": bool(config.model.distill_from),
         "--validation_steps given": bool(config.output.validation_steps),  # which can hold samples out

@@ -26,7 +26,7 @@ class TrainState:
         guide: schema.Guide | None = None,
     ) -> None:
         self.model = model
-        self.ema = Ema(model, recipe.ema_power)
+        self.ema = Ema(model, recipe.ema_power, recipe.ema_decay)
         self.guide = Guide(self.ema.model, guide) if guide else None
         self.kept: dict[str, Tensor] = {}  # the latest published tensors that did not copy, on the host
         self.optimizer = Optimizer(model, recipe, torch.bfloat16 if precision == "bf16" else torch.float32)

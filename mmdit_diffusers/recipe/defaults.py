@@ -18,6 +18,7 @@ from ..modeling_mmdit import MOST_PATCHES_A_SIDE
 from ..pipeline_mmdit import vae_factor
 from ..storage import Json
 from . import schema
+from .overrides import with_architecture, with_given_values
 from .presets import ARTICLE_PRESETS, autoencoder_config
 from .sizing import Plan, Planner
 
@@ -71,9 +72,7 @@ def choose_recipe(config: TrainConfig, inputs: Inputs, machine: Machine) -> sche
         recipe = against_memorising(recipe, planner, plan)
     if config.optimization.augment is not None:
         recipe = with_augmentation(recipe, config.optimization.augment)
-    if config.optimization.learning_rate:
-        return with_learning_rate(recipe, config.optimization.learning_rate)
-    return recipe
+    return with_given_values(recipe, config.optimization)
 
 
 def against_memorising(recipe: schema.Recipe, planner: Planner, plan: Plan) -> schema.Recipe:
@@ -132,8 +131,9 @@ def common_recipe(config: TrainConfig, plan: Plan) -> schema.Recipe:
             warmup_steps=round(min(2000, max(20, plan.steps / 100))),
             warmup_share=0.1,
             decay_share=0.7,
+            decay_shape="linear",
         ),
-        optimization=schema.Optimization(ADAMW, MUON, asked.max_grad_norm, EMA_POWER),
+        optimization=schema.Optimization(ADAMW, MUON, asked.max_grad_norm, EMA_POWER, ema_decay=None),
         sampling=schema.Sampling("second_order_euler", shift=1.0, num_inference_steps=10, guidance_scale=1.0),
         denoising=None,
         distillation=None,
@@ -145,6 +145,7 @@ def for_new_model(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs, pl
     model = transformer_config(config, inputs, plan.patch_size) | plan.size.config()
     model["pixel_range"] = inputs.vae is None
     model["data_std"] = data_std(config, inputs)
+    model = with_architecture(model, inputs.architecture)
     shift = resolution_shift(inputs.model_size)
     whitening = WHITENING if plan.size.width <= WHITEN_WIDTH else None
     is_guided = can_be_guided(config, inputs)
@@ -154,22 +155,22 @@ def for_new_model(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs, pl
         guide=GUIDE if is_guided else None,
         optimization=replace(recipe.optimization, muon=replace(MUON, whitening=whitening)),
         sampling=replace(recipe.sampling, shift=shift, guidance_scale=guidance_scale(inputs) if is_guided else 1.0),
-        denoising=schema.Denoising(LOGIT_MEAN + math.log(shift)),
+        denoising=schema.Denoising(LOGIT_MEAN + math.log(shift), logit_std=1.0),
     )
 
 
 def for_article(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) -> schema.Recipe:
     """The MMDiT article's model, with its own recipe."""
-    patch_size = config.model.patch_size or 4
+    patch_size = config.model.patch_size or inputs.architecture.get("patch_size", 4)
     model = transformer_config(config, inputs, patch_size) | TUTORIAL_CONFIG
     model["position_table_size"] = [math.ceil(side / patch_size) for side in inputs.model_size]
     return replace(
         recipe,
-        model=model,
+        model=with_architecture(model, inputs.architecture),
         schedule=replace(recipe.schedule, learning_rate=1e-4, warmup_steps=1, decay_share=0.0),
         optimization=replace(recipe.optimization, adamw=replace(ADAMW, beta2=0.999, weight_decay=0.01), muon=None),
         sampling=replace(recipe.sampling, flow_scheduler="euler", num_inference_steps=100),
-        denoising=schema.Denoising(logit_mean=None),
+        denoising=schema.Denoising(logit_mean=None, logit_std=1.0),
     )
 
 
@@ -182,7 +183,7 @@ def for_fine_tuning(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) 
         num_inference_steps=inputs.base.config.num_inference_steps,
         guidance_scale=inputs.base.config.guidance_scale,
     )
-    recipe = replace(recipe, sampling=sampling, denoising=schema.Denoising(LOGIT_MEAN + math.log(shift)))
+    recipe = replace(recipe, sampling=sampling, denoising=schema.Denoising(LOGIT_MEAN + math.log(shift), logit_std=1.0))
     rank = config.model.rank
     if not rank:
         recipe = replace(recipe, guide=GUIDE if inputs.base.guide else None)

@@ -8,6 +8,21 @@ from collections.abc import Mapping
 from ..storage import Json
 from . import schema
 
+LATER_FLAGS = (
+    "augment",
+    "model_config",
+    "lr_scheduler",
+    "lr_warmup_steps",
+    "optimizer",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "ema_decay",
+    "weighting_scheme",
+    "logit_mean",
+    "logit_std",
+)
+
 
 def recipe_from_plan(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> schema.Recipe:
     distilling = settings["--distill_from given"]
@@ -32,6 +47,7 @@ def recipe_from_plan(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> 
             muon=muon(plan),
             max_grad_norm=settings["--max_grad_norm"],
             ema_power=17,
+            ema_decay=None,
         ),
         sampling=schema.Sampling(
             flow_scheduler="dpm_solver" if plan["multistep"] else "euler",
@@ -39,7 +55,7 @@ def recipe_from_plan(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> 
             num_inference_steps=plan["num_inference_steps"],
             guidance_scale=plan["guidance_scale"],
         ),
-        denoising=None if distilling or autoencoding else schema.Denoising(plan["logit_mean"]),
+        denoising=None if distilling or autoencoding else schema.Denoising(plan["logit_mean"], logit_std=1.0),
         distillation=schema.Distillation(teacher_steps=16) if distilling else None,
         autoencoding=schema.Autoencoding(kl_weight=1e-3) if autoencoding else None,
     )
@@ -47,7 +63,7 @@ def recipe_from_plan(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> 
 
 def current_settings(settings: Mapping[str, Json]) -> dict[str, Json]:
     """With the flags that did not exist yet, as not given."""
-    return {**settings, "--augment": None}
+    return {**settings, **{f"--{name}": None for name in LATER_FLAGS}}
 
 
 def lora(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> schema.Lora | None:
@@ -60,8 +76,12 @@ def lora(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> schema.Lora 
 
 def schedule(plan: Mapping[str, Json]) -> schema.Schedule:
     if plan["anneal"]:
-        return schema.Schedule(plan["learning_rate"], warmup_steps=20, warmup_share=0.1, decay_share=0.7)
-    return schema.Schedule(plan["learning_rate"], warmup_steps=1, warmup_share=0.1, decay_share=0.0)
+        return schema.Schedule(
+            plan["learning_rate"], warmup_steps=20, warmup_share=0.1, decay_share=0.7, decay_shape="linear"
+        )
+    return schema.Schedule(
+        plan["learning_rate"], warmup_steps=1, warmup_share=0.1, decay_share=0.0, decay_shape="linear"
+    )
 
 
 def muon(plan: Mapping[str, Json]) -> schema.Muon | None:

@@ -12,6 +12,7 @@ class Size:
     tokens: int  # about how many patches an image is cut into
     conv_channels: int
     mlp_kernel: int = 1  # above 1, the MLPs see neighbouring patches and are a quarter narrower
+    head_width: int | None = None  # by default it follows the width
 
     @property
     def parameters(self) -> float:
@@ -19,7 +20,7 @@ class Size:
         return 36 * self.layers * self.width**2
 
     def config(self) -> dict[str, Json]:
-        head_width = 64 if self.width >= 256 else 32
+        head_width = self.head_width or (64 if self.width >= 256 else 32)
         return {
             "num_layers": self.layers,
             "num_attention_heads": self.width // head_width,

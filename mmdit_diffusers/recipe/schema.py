@@ -33,12 +33,13 @@ class Batching:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Warm up, hold, then fall linearly to zero at the end of the budget."""
+    """Warm up, hold, then fall to zero at the end of the budget."""
 
     learning_rate: float
     warmup_steps: int
     warmup_share: float  # of the budget, at most
     decay_share: float  # of the budget; 0 keeps the rate constant
+    decay_shape: Literal["linear", "cosine"]
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,13 @@ class Optimization:
     muon: Muon | None  # for the matrices; without it, AdamW has them too
     max_grad_norm: float
     ema_power: float
+    ema_decay: float | None  # a constant one, in place of the power
 
 
 @dataclass(frozen=True)
 class Denoising:
     logit_mean: float | None  # of a flow's logit-normal sigma; None is uniform
+    logit_std: float
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Costs are counted, not timed: a timing would pick another model on every run.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..config.training import TrainConfig
 from ..hardware import Machine
@@ -43,7 +43,7 @@ class Planner:
     machine: Machine
 
     def plan(self) -> Plan:
-        size = self.choose_size()
+        size = self.given_size(self.choose_size())
         batch_size = self.batch_size(size)
         steps = self.samples_seen(size, batch_size) / batch_size
         return Plan(size, self.patch_size(size), batch_size, self.step_seconds(size, batch_size), steps)
@@ -64,6 +64,19 @@ class Planner:
                 return size
         return smallest
 
+    def given_size(self, usual: Size) -> Size:
+        """With the depth and width of --model_config. Without --preset, the rest is that of the nearest preset."""
+        given = usual.config() | self.inputs.architecture
+        layers = given["num_layers"]
+        width = given["num_attention_heads"] * given["attention_head_dim"]
+        if not self.inputs.architecture.keys() & {"num_layers", "num_attention_heads", "attention_head_dim"}:
+            return usual
+        shaped = replace(usual, layers=layers, width=width, head_width=given["attention_head_dim"])
+        if self.config.model.preset:
+            return shaped
+        nearest = min(SIZES.values(), key=lambda size: abs(math.log(size.parameters / shaped.parameters)))
+        return replace(nearest, layers=layers, width=width, head_width=shaped.head_width)
+
     def count_patches(self, patch_size: int) -> int:
         return math.prod(math.ceil(side / patch_size) for side in self.inputs.model_size)
 
@@ -76,8 +89,8 @@ class Planner:
         return patches + control_tokens + own_tokens + len(data.attribute_kinds)
 
     def patch_size(self, size: Size) -> int:
-        if self.config.model.patch_size:
-            return self.config.model.patch_size
+        if given := self.config.model.patch_size or self.inputs.architecture.get("patch_size"):
+            return given
         patch_size = 2
         while self.count_patches(patch_size) > 1.6 * size.tokens:
             patch_size *= 2

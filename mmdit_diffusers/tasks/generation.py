@@ -79,7 +79,7 @@ class GenerationTask:
 
     def build_objective(self) -> Objective:
         if self.recipe.denoising:
-            return Denoising(self.model, self.recipe.denoising.logit_mean)
+            return Denoising(self.model, self.recipe.denoising.logit_mean, self.recipe.denoising.logit_std)
         assert self.recipe.distillation is not None and self.inputs.base is not None
         return Distillation(
             teacher=self.inputs.base.transformer.to(self.device),

@@ -17,7 +17,7 @@ from mmdit_diffusers.recipe.defaults import ADAMW, MUON, WHITENING
 from mmdit_diffusers.recipe.schema import Optimization
 
 CPU = torch.device("cpu")
-PLAIN = Optimization(ADAMW, MUON, max_grad_norm=1.0, ema_power=17)
+PLAIN = Optimization(ADAMW, MUON, max_grad_norm=1.0, ema_power=17, ema_decay=None)
 WHITENED = replace(PLAIN, muon=replace(MUON, whitening=WHITENING))
 
 

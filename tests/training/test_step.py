@@ -25,7 +25,7 @@ from mmdit_diffusers.recipe.schema import Optimization
 from mmdit_diffusers.tasks.encoding import build_source
 
 CPU = torch.device("cpu")
-OPTIMIZATION = Optimization(ADAMW, dataclasses.replace(MUON, whitening=WHITENING), 1.0, 17)
+OPTIMIZATION = Optimization(ADAMW, dataclasses.replace(MUON, whitening=WHITENING), 1.0, 17, None)
 
 
 def make_step(scaled):
