@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import shlex
 import signal
 import threading
 import time
@@ -179,6 +180,7 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
         runtime.say(f"Resuming from {start.folder}, at step {state.progress.step}.")
     runtime.say(f"Model: {describe_size(task)}; {recipe.summary()}")
     runtime.say(f"Device: {runtime.describe()}, mixed precision {runtime.precision}")
+    runtime.say(f"Watch it: {shlex.join(['mmdit', 'demo', str(job.folder.path)])}")
     trial_batches = [task.draw(*source.batch(index)) for index in range(2)]
     step = build_step(config, task, state, runtime, job.budget, trial_batches)
     observer = build_observer(job, task, state, held_out, len(source.share) // step.passes)
@@ -187,7 +189,7 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
     batches = itertools.starmap(task.draw, source.batches(progress.step))
     intervals = Intervals(config.output.checkpointing_steps, config.output.validation_steps)
     [progress.seconds] = runtime.largest(progress.seconds + time.time() - job.started_at)
-    with deferring_signals() as stop, contextlib.closing(observer.monitor):
+    with deferring_signals() as stop, observer.monitor:
         stop_signal = run_loop(step, batches, recipe.schedule, job.budget, intervals, runtime, observer, stop)
     if stop_signal:
         observer.monitor.display.note(f"Stopped at step {progress.step}. Run the same command to carry on.")
@@ -229,14 +231,15 @@ def build_observer(job: Job, task: Task, state: TrainState, held_out: Samples | 
     provenance = Provenance(job.config, job.inputs, job.run, runtime, job.dataset_id)
     trackers = [start_tracker(name, job.folder.path, job.run.settings) for name in job.trackers if runtime.is_main]
     display = open_display(visible=runtime.is_main)
-    monitor = Monitor(job.budget, state.progress, job.run.recipe.batching.batch_size, display, trackers)
+    status_folder = job.folder.path if runtime.is_main else None
+    monitor = Monitor(job.budget, state.progress, job.run.recipe.batching.batch_size, display, trackers, status_folder)
     copy_check = None
     if task.draws_new_pictures and runtime.is_main:
         copy_check = CopyCheck(task, job.inputs.data, runtime.device)
     watch = None
     if copy_check and job.budget.overfitting:
         watch = Watch(job.budget.overfitting, copy_check, state)
-    saver = Saver(task, state, job.folder, provenance, display, copy_check, output.previews)
+    saver = Saver(task, state, job.folder, provenance, monitor, copy_check, output.previews)
     return RunObserver(state, monitor, validation, watch, saver, job.uploads)
 
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from ..config.training import BudgetConfig
 from ..recipe.schema import Overfitting, Schedule
+from ..storage import Json
 
 LEAST_TRAINING_SHARE = 0.25  # of a time budget, however long starting took
 
@@ -22,9 +23,11 @@ class Progress:
     skipped_steps: int = 0
     kept_step: int = 0  # the latest at which the model was found not to copy
     copying_step: int = 0  # the one at which it was found to
+    copies: float | None = None  # their share, among the samples of the latest checkpoint that had time to look
     losses: list[list[float]] = field(default_factory=list)  # step, loss
     validation: list[dict[str, float]] = field(default_factory=list)
     scaler: dict[str, float] = field(default_factory=dict)  # in fp16
+    sources: list[dict[str, Json]] = field(default_factory=list)  # where each process is in the data
 
     @property
     def has_begun_copying(self) -> bool:

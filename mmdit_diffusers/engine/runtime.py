@@ -102,6 +102,14 @@ class Runtime:
             raise outcome[0]
         return cast(T, outcome[0])
 
+    def gather(self, value: T) -> list[T]:
+        """That of each process, in their order."""
+        if self.processes == 1:
+            return [value]
+        values = [value] * self.processes
+        dist.all_gather_object(values, value, self.host_group)
+        return values
+
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite them with the first process's, so that machines need no common disk."""
         if self.processes > 1:

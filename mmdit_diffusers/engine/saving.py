@@ -13,8 +13,7 @@ from ..tasks import Task
 from ..tasks.preview import Preview
 from ..tasks.trained import Trained
 from .copy_check import CopyCheck
-from .display import Display
-from .monitor import plot_losses
+from .monitor import Monitor, plot_losses
 from .provenance import Provenance
 from .run_folder import RunFolder
 from .state import TrainState
@@ -26,7 +25,7 @@ class Saver:
     state: TrainState
     folder: RunFolder
     provenance: Provenance
-    display: Display
+    monitor: Monitor
     copy_check: CopyCheck | None  # a model that is meant to give its input back has none, and no public samples
     previews: bool
 
@@ -60,17 +59,20 @@ class Saver:
         if self.previews:
             preview = self.task.preview(trained)
             self.show(preview)
-        if self.copy_check is None:
-            return None, None
-        count = self.copy_check.sample_count(step * self.folder.run.recipe.batching.batch_size, is_final)
-        copies = self.copy_check.measure(trained, count, preview)
-        if preview is None:
-            return copies, None
-        return copies, self.copy_check.fit_to_publish(preview, copies)
+        copies = None
+        public_preview = None
+        if self.copy_check:
+            count = self.copy_check.sample_count(step * self.folder.run.recipe.batching.batch_size, is_final)
+            copies = self.copy_check.measure(trained, count, preview)
+            self.state.progress.copies = copies["share"]
+            public_preview = self.copy_check.fit_to_publish(preview, copies) if preview else None
+        if preview:
+            self.monitor.log_preview(preview, public_preview)
+        return copies, public_preview
 
     def show(self, preview: Preview) -> None:
         picture = preview.picture()
-        self.display.show_preview(picture)
+        self.monitor.display.show_preview(picture)
         with self.saving_regardless(), atomically(self.folder.preview_path(self.state.progress.step)) as partial:
             picture.save(partial, "png")
 
@@ -82,4 +84,4 @@ class Saver:
         except Exception as error:
             if not isinstance(error, FloatingPointError | OSError) and not is_out_of_memory(error):
                 raise
-            self.display.note(f"No samples at step {self.state.progress.step}: {error}")
+            self.monitor.display.note(f"No samples at step {self.state.progress.step}: {error}")
