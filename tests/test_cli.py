@@ -92,7 +92,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 
 
 def test_a_bug_keeps_its_traceback(pipeline, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmdit_diffusers.cli.sample.grid", lambda *_: int("a bug"))
+    monkeypatch.setattr("mmdit_diffusers.cli.sample.write_grid", lambda *_: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
         mmdit("sample", pipeline, output=tmp_path / "grid.png")
 
@@ -155,7 +155,7 @@ def test_new_numbers_get_new_noise_and_names_win_over_ids(pipeline, tmp_path):
         mmdit("sample", pipeline, output=tmp_path / "twice", class_labels="7", num_images=2, mixed_precision="no")
     mmdit("sample", pipeline, output=tmp_path / "once", class_labels="2", num_images=4, mixed_precision="no")
     twice, once = (
-        np.stack([Image.open(path) for path in sorted((tmp_path / name).iterdir())]).astype(int)
+        np.stack([Image.open(path) for path in sorted((tmp_path / name).glob("*.png"))]).astype(int)
         for name in ("twice", "once")
     )
     assert len(np.unique(twice, axis=0)) == 4 and np.abs(twice - once).max() <= 1

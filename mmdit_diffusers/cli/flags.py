@@ -53,10 +53,28 @@ class SamplerFlags(PipelineFlags):
 
 
 @dataclass(kw_only=True)
-class SampleFlags(SamplerFlags):
+class DrawingFlags(SamplerFlags):
+    # An upsampler pipeline that enlarges the pictures.
+    upsampler: str | None = None
+    # A LoRA adapter to load first.
+    lora: str | None = None
+    # The strength of --lora: 0 is none of it. Default: 1.
+    lora_scale: float | None = None
+    # Load --lora even if it was trained on other weights.
+    allow_other_base: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "lora_scale", -10, 10)
+        if self.lora_scale is not None and not self.lora:
+            raise UserError("--lora_scale needs an adapter, given as --lora.")
+
+
+@dataclass(kw_only=True)
+class SampleFlags(DrawingFlags):
     """Draw pictures."""
 
-    # An image file for a grid, or a folder for single files.
+    # An image file for a grid, a folder for single files with a metadata.jsonl, or an .npz for one array.
     output: Path = Path("samples.png")
     # Class names or ids. Default: every class.
     class_labels: list[str] = field(default_factory=list)
@@ -64,8 +82,18 @@ class SampleFlags(SamplerFlags):
     prompt: list[str] = field(default_factory=list)
     # What guidance steers away from.
     negative_prompt: str | None = None
-    # Pictures for each class or prompt. Default: 8, fewer when there are many classes.
+    # NAME=VALUE, with commas between tags. Give a name several times to draw each of its values.
+    attributes: list[str] = field(default_factory=list)
+    # The pictures that a paired model follows, as files or folders.
+    control_image: list[Path] = field(default_factory=list)
+    # Pictures for each class, prompt or other condition. Default: 8, fewer when there are many.
     num_images_per_prompt: int | None = flag(default=None, alias=["--num_images"])
+    # Draw just the pictures with this noise: SEED:NUMBER, where a seed's pictures are numbered from 0.
+    noise: list[str] = field(default_factory=list)
+    # Draw variations of the picture of --noise, at this distance: 0.1 is near, and 1 is unrelated.
+    variation: float | None = None
+    # Go from each picture to the next in this many frames.
+    morph: int | None = None
     # Default: the size the model was trained at.
     height: int | None = None
     # Default: the size the model was trained at.
@@ -76,20 +104,20 @@ class SampleFlags(SamplerFlags):
     strength: float | None = None
     # The part of --image to redraw: white on black, painted on a clear layer, or erased.
     mask_image: Path | None = None
-    # An upsampler pipeline that enlarges the pictures.
-    upsampler: str | None = None
-    # A LoRA adapter to load first.
-    lora: str | None = None
-    # Load --lora even if it was trained on other weights.
-    allow_other_base: bool = False
-    # A .gif or .webp file that shows the denoising.
+    # A .gif or .webp file that shows the denoising, or the morph.
     animation: Path | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(self, "num_images_per_prompt", 1, 10**7)
+        check_range(self, "variation", 0, 1, above=True)
+        check_range(self, "morph", 2, 10_000)
         if self.prompt and self.class_labels:
             raise UserError("Give --prompt or --class_labels, not both.")
+        if self.variation and self.morph:
+            raise UserError("Give --variation or --morph, not both.")
+        if self.noise and not self.variation and self.num_images_per_prompt not in (None, 1):
+            raise UserError("Each --noise is one picture; leave out --num_images, or add --variation.")
 
 
 @dataclass(kw_only=True)

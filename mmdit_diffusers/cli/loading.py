@@ -10,9 +10,10 @@ from diffusers.utils import logging
 from .. import hardware
 from ..config.data import DataConfig
 from ..data.cache import Dataset
-from ..errors import UserError
+from ..drawing.sampler import Sampler, Source
+from ..errors import UserError, require
 from ..pipeline import MMDiTPipeline
-from .flags import PipelineFlags
+from .flags import DrawingFlags, PipelineFlags
 
 Flags = TypeVar("Flags", bound=DataConfig)
 
@@ -31,6 +32,16 @@ def open_pipeline(source: str, device: str | torch.device | None) -> MMDiTPipeli
     pipe = MMDiTPipeline.from_pretrained(source).to(device)
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def open_sampler(flags: DrawingFlags) -> Sampler:
+    pipe = open_pipeline(flags.pipeline, flags.device)
+    if flags.lora:
+        require("peft", "lora")
+        pipe.load_lora_weights(flags.lora, allow_other_base=flags.allow_other_base)
+    upsampler = open_pipeline(flags.upsampler, flags.device) if flags.upsampler else None
+    source = Source(flags.pipeline, flags.lora, flags.allow_other_base, flags.upsampler, flags.mixed_precision)
+    return Sampler(source, pipe, upsampler, flags.batch_size)
 
 
 def mixed_precision(pipe: MMDiTPipeline, flags: PipelineFlags) -> AbstractContextManager[object]:
