@@ -25,6 +25,7 @@ COMMANDS: dict[str, type] = {
     "evaluate": flags.EvaluateFlags,
     "classify": flags.ClassifyFlags,
     "convert": flags.ConvertFlags,
+    "export": flags.ExportFlags,
     "push": flags.PushFlags,
 }
 # The two files that go into every saved pipeline cannot import UserError, so each has its own.

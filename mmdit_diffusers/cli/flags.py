@@ -132,7 +132,7 @@ class EvaluateFlags(SamplerFlags, DataConfig):
     feature_size: int | None = None
     # A local copy of the standard Inception weights.
     inception_weights: Path | None = None
-    # The CLIP model that scores captions, or "none".
+    # The CLIP or SigLIP model that scores captions, or "none".
     clip_model: str = "openai/clip-vit-base-patch16"
     # Images to generate, and the most real ones to compare them with.
     num_samples: int = 2000
@@ -174,15 +174,27 @@ class ClassifyFlags(PipelineFlags, DataConfig):
 class ConvertFlags:
     """Turn other weights into a pipeline."""
 
-    # A state dict of the article's script, or a diffusers SD3 transformer or pipeline (a folder or Hub id).
+    # An SD3 pipeline or transformer (a folder, a Hub id or a .safetensors file), or a state dict of the article's.
     source: str = flag(positional=True)
     # A new folder for the pipeline.
     output_dir: Path = flag(required=True)
     # The article's state dict does not record its heads.
     num_heads: int = 4
+    # With false, leave out SD3's T5 encoder, which is two thirds of its size.
+    t5: bool = True
 
     def __post_init__(self) -> None:
         check_range(self, "num_heads", 1)
+
+
+@dataclass(kw_only=True)
+class ExportFlags:
+    """Write a fine-tuned SD3 model or LoRA in diffusers' own format."""
+
+    # A run's folder, a checkpoint, or an id on the Hub.
+    source: str = flag(positional=True)
+    # A new folder for the result.
+    output_dir: Path = flag(required=True)
 
 
 @dataclass(kw_only=True)
