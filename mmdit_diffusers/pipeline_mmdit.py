@@ -1,8 +1,8 @@
 """The MMDiT sampling pipeline.
 
 This file is copied into every saved pipeline, so it imports nothing from its package, and only public names from
-its libraries. In order: schedulers, latents, pictures, attributes, the sampling loop, stored weights, copies, LoRA,
-and the pipeline.
+its libraries. In order: schedulers, latents, text, pictures, attributes, the sampling loop, stored weights, copies,
+LoRA, and the pipeline.
 """
 
 import contextlib
@@ -48,10 +48,13 @@ UPSAMPLER_NOISE = 0.1
 MOST_COPIES = 0.02  # the share of a model's samples that may be copies of training images
 
 TRANSFORMERS = ("transformer", "guide")  # the components that are an MMDiT
-MODELS = (*TRANSFORMERS, "vae", "text_encoder")
+TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")  # only SD3 has more than the first
+TOKENIZERS = ("tokenizer", "tokenizer_2", "tokenizer_3")
+MODELS = (*TRANSFORMERS, "vae", *TEXT_ENCODERS)
 
 INDEX = "model_index.json"
 ADAPTER = "pytorch_lora_weights.safetensors"
+ADAPTER_RECORD = "adapter.json"  # takes the place of the index where an adapter is saved alone
 CARD = "README.md"
 SAMPLES = "samples.png"
 LOSS_PLOT = "loss.png"
@@ -181,39 +184,67 @@ def vae_factor(vae: ModelMixin | None) -> int:
     return getattr(vae, "spatial_compression_ratio", None) or 2 ** (len(vae.config.block_out_channels) - 1)
 
 
+def vae_channels(vae: ModelMixin) -> int:
+    """Those of the pictures that it takes."""
+    return vae.config.input_channels if takes_frames(vae) else vae.config.in_channels
+
+
+def latent_channels(vae: ModelMixin) -> int:
+    return vae.config.z_dim if takes_frames(vae) else vae.config.latent_channels
+
+
+def takes_frames(vae: ModelMixin) -> bool:
+    """Qwen-Image's is one for videos, to which a picture is a single frame."""
+    return "z_dim" in vae.config
+
+
 def latent_statistics(vae: ModelMixin, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The shift and scale that give the VAE's latents unit variance, each (C or 1, 1, 1)."""
+    """The shift and scale that give the VAE's latents unit variance. Both broadcast to `like`, (B, C, h, w)."""
     config = vae.config
+    if "batch_norm_eps" in config:  # FLUX.2's has them for each channel and each place in a patch
+        statistics = torch.stack([vae.bn.running_mean, vae.bn.running_var]).to(like)
+        height, width = like.shape[2:]
+        rows, columns = config.patch_size
+        tiled = statistics.view(2, -1, rows, columns).tile(math.ceil(height / rows), math.ceil(width / columns))
+        mean, variance = tiled[..., :height, :width]
+        return mean, (variance + config.batch_norm_eps).rsqrt()
     shift = like.new_tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
-    scale = config.scaling_factor / like.new_tensor(config.get("latents_std") or 1.0)
+    scale = config.get("scaling_factor", 1.0) / like.new_tensor(config.get("latents_std") or 1.0)
     return shift.view(-1, 1, 1), scale.view(-1, 1, 1)
 
 
 @contextlib.contextmanager
-def overflow_guard(vae: ModelMixin, device: torch.device) -> Iterator[None]:
+def running(vae: ModelMixin, device: torch.device) -> Iterator[None]:
     """Many VAEs overflow in fp16 and give black images; they say so with `force_upcast`."""
+    overflows = vae.config.get("force_upcast", False)
     with contextlib.ExitStack() as stack:
-        if vae.config.get("force_upcast", False):
+        if overflows or takes_frames(vae):  # the latter keeps earlier frames' features on itself
             stack.enter_context(VAE_LOCK)
-            if torch.get_autocast_dtype(device.type) == torch.float16:
-                stack.enter_context(torch.autocast(device.type, enabled=False))
-            if vae.dtype == torch.float16:
-                stack.callback(vae.half)
-                vae.float()
+        if overflows and torch.get_autocast_dtype(device.type) == torch.float16:
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if overflows and vae.dtype == torch.float16:
+            stack.callback(vae.half)
+            vae.float()
         yield
+
+
+def through(vae: ModelMixin, half: Callable[..., Any], values: Tensor) -> Tensor:
+    """Apply the VAE's `encode` or `decode` to (B, C, H, W). Of a posterior, the mean is taken."""
+    if takes_frames(vae):
+        values = values[:, :, None]
+    result = half(values.to(vae.dtype), return_dict=False)[0]
+    if not isinstance(result, Tensor):
+        result = result.mode()
+    return result[:, :, 0].float() if takes_frames(vae) else result.float()
 
 
 def encode_images(vae: ModelMixin | None, images: Tensor) -> Tensor:
     """From pixels (B, C, H, W) in [-1, 1] to what the transformer models."""
     if vae is None:
         return images
-    at_once = max(1, VAE_SLICE_PIXELS // images[0, 0].numel())
-    codes = []
-    with overflow_guard(vae, images.device):
-        for part in images.split(at_once):
-            code = vae.encode(part.to(vae.dtype), return_dict=False)[0]
-            codes.append(code if isinstance(code, Tensor) else code.mode())
-    latents = torch.cat(codes).float()
+    parts = images.split(max(1, VAE_SLICE_PIXELS // images[0, 0].numel()))
+    with running(vae, images.device):
+        latents = torch.cat([through(vae, vae.encode, part) for part in parts])
     shift, scale = latent_statistics(vae, latents)
     return (latents - shift) * scale
 
@@ -225,8 +256,71 @@ def decode_latents(vae: ModelMixin | None, latents: Tensor) -> Tensor:
     shift, scale = latent_statistics(vae, latents)
     pixels_each = latents[0, 0].numel() * vae_factor(vae) ** 2
     parts = (latents / scale + shift).split(max(1, VAE_SLICE_PIXELS // pixels_each))
-    with overflow_guard(vae, latents.device):
-        return torch.cat([vae.decode(part.to(vae.dtype), return_dict=False)[0].float() for part in parts])
+    with running(vae, latents.device):
+        return torch.cat([through(vae, vae.decode, part) for part in parts])
+
+
+# Text
+
+
+def tokenize(tokenizer: Any, prompts: list[str], limit: int, device: torch.device, padding: bool | str = True) -> Any:
+    with TOKENIZER_LOCK:
+        tokens = tokenizer(
+            prompts,
+            padding=padding,
+            padding_side="right",
+            truncation=True,
+            max_length=limit,
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+    return tokens.to(device)
+
+
+def token_counts(tokenizer: Any, prompts: Sequence[str]) -> list[int]:
+    with TOKENIZER_LOCK:
+        return [len(ids) for ids in tokenizer(list(prompts), verbose=False).input_ids]
+
+
+def embed_with_one(encoder: Any, tokenizer: Any, prompts: list[str], limit: int, device: torch.device) -> Conditioning:
+    """A prompt's tokens come out the same whatever else is in the batch."""
+    # Some language models' tokenizers add no token of their own, and so would give none for the empty prompt.
+    counts = token_counts(tokenizer, prompts)
+    prompts = [prompt if count else tokenizer.pad_token for prompt, count in zip(prompts, counts, strict=True)]
+    tokens = tokenize(tokenizer, prompts, limit, device)
+    ids = tokens.input_ids
+    if encoder.config.model_type.startswith("siglip"):  # it was trained to attend to padding, of its full length
+        full = F.pad(ids, (0, encoder.config.max_position_embeddings - ids.shape[1]), value=tokenizer.pad_token_id)
+        embeds = encoder(input_ids=full)[0][:, : ids.shape[1]]
+    else:
+        embeds = encoder(input_ids=ids, attention_mask=tokens.attention_mask)[0]
+    return {"encoder_hidden_states": embeds, "encoder_attention_mask": tokens.attention_mask.bool()}
+
+
+def embed_as_sd3(
+    encoders: Sequence[Any], tokenizers: Sequence[Any], prompts: list[str], limit: int, width: int, device: torch.device
+) -> Conditioning:
+    """Two CLIPs' tokens side by side, and then `limit` of T5's, or zeros (Esser et al. 2024, appendix B.2).
+
+    SD3 was trained to attend to all the padding.
+    """
+
+    def padded_ids(index: int, length: int) -> Tensor:
+        return tokenize(tokenizers[index], prompts, length, device, padding="max_length").input_ids
+
+    length = tokenizers[0].model_max_length
+    clips = [encoders[index](padded_ids(index, length), output_hidden_states=True) for index in (0, 1)]
+    embeds = torch.cat([clip.hidden_states[-2] for clip in clips], dim=2)  # (B, length, both widths)
+    embeds = F.pad(embeds, (0, width - embeds.shape[2]))
+    if len(encoders) > 2:
+        embeds = torch.cat([embeds, encoders[2](padded_ids(2, limit))[0]], dim=1)
+    else:
+        embeds = F.pad(embeds, (0, 0, 0, limit))
+    return {
+        "encoder_hidden_states": embeds,
+        "encoder_attention_mask": torch.ones(embeds.shape[:2], dtype=torch.bool, device=embeds.device),
+        "pooled_projections": torch.cat([clip.text_embeds for clip in clips], dim=1),
+    }
 
 
 # Pictures
@@ -775,7 +869,7 @@ def is_pipeline_file(name: str) -> bool:
     component, _, file = name.rpartition("/")
     if component in MODELS and (file == "config.json" or variant_of(file) is not None):
         return True
-    if component == "tokenizer":
+    if component in TOKENIZERS:
         return file in TOKENIZER_FILES
     if component in TRANSFORMERS:
         return file == "modeling_mmdit.py"
@@ -799,9 +893,9 @@ def weight_files(model_folder: Path) -> list[Path]:
 
 
 def weights_digest(folder: Path) -> str:
-    """Names the exact files of a pipeline's transformer. An evaluation records it."""
+    """Names the exact files of a pipeline's transformer, or of an adapter that is alone. An evaluation records it."""
     digests = []
-    for path in weight_files(folder / "transformer"):
+    for path in weight_files(folder / "transformer") or folder.glob(ADAPTER):
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     return hashlib.sha256(json.dumps([digests]).encode()).hexdigest()[:20]
@@ -917,7 +1011,7 @@ def move_pipeline(source: Path, folder: Path, variant: str | None, replaces_anot
         if replaces_another or (component in components and not is_other_variant):
             stale.append(name)
     if replaces_another:
-        stale += [SAMPLES, LOSS_PLOT, RESULTS, ADAPTER]
+        stale += [SAMPLES, LOSS_PLOT, RESULTS, ADAPTER, ADAPTER_RECORD]
     if replaces_another and not was_edited(folder / CARD):
         stale.append(CARD)
     for name in sorted(written, key=lambda name: name == INDEX):
@@ -979,11 +1073,12 @@ def with_evaluations(record: Copies | None, folder: Path) -> Copies | None:
 
 
 def folder_copies(folder: Path) -> Copies | None:
-    """All that is known of a saved pipeline."""
-    if not (folder / INDEX).is_file():
-        return None
-    training = read_record(folder / INDEX).get("training") or {}
-    return with_evaluations(training.get("copies"), folder)
+    """All that is known of a saved pipeline, or of an adapter that is alone."""
+    for name in (INDEX, ADAPTER_RECORD):
+        if (folder / name).is_file():
+            training = read_record(folder / name).get("training") or {}
+            return with_evaluations(training.get("copies"), folder)
+    return None
 
 
 def reason_to_stay_private(record: Copies | None) -> str | None:
@@ -1055,6 +1150,8 @@ def read_adapter(path: Path) -> tuple[dict[str, Tensor], Json]:
     if beside and not same_weights(beside, metadata.get("base_weights", [])):
         metadata["copies"] = folder_copies(path.parent) or metadata.get("copies")
         metadata["merged_weights"] = beside
+    elif path.name == ADAPTER and (path.parent / ADAPTER_RECORD).is_file():
+        metadata["copies"] = folder_copies(path.parent)
     return state, metadata
 
 
@@ -1112,6 +1209,7 @@ class MMDiTLoraMixin(LoraBaseMixin):
             state = source
         else:
             state, metadata = read_adapter(find_adapter(os.fspath(source), **kwargs))
+        state, metadata = self._in_own_names(state, metadata)
         layers = {key: value for key, value in state.items() if not key.startswith(self.CLASS_PREFIX)}
         rows = {key.removeprefix(self.CLASS_PREFIX): value for key, value in state.items() if key not in layers}
         check_adapter_fits(layers, self.transformer)
@@ -1157,6 +1255,10 @@ class MMDiTLoraMixin(LoraBaseMixin):
         super().unload_lora_weights()
         self._forget(list(self._adapters))
 
+    def _in_own_names(self, state: dict[str, Tensor], metadata: Json) -> tuple[dict[str, Tensor], Json]:
+        """Where the installed pipeline translates adapters that are in the format of diffusers' SD3."""
+        return state, metadata
+
     def _adapter_classes(self) -> set[str]:
         return {name for adapter in self._adapters.values() for name in adapter.classes}
 
@@ -1183,7 +1285,7 @@ class MMDiTLoraMixin(LoraBaseMixin):
             base = metadata.get("base_model") or "the pipeline that its run was given"
             raise PipelineError(
                 f"This adapter was trained on other weights: its base is {base}. Load it onto that, or use the"
-                f" adapter's own folder as a pipeline, which has it merged in already. {remedy}"
+                f" adapter's own folder as a pipeline, which has it applied already. {remedy}"
             )
 
     def _keep_fused(self, names: Sequence[str]) -> list[str]:
@@ -1226,11 +1328,12 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     `guide` is a weaker model of the same data, which guidance then steers away from (Karras et al. 2024). With
     `second_order`, the Euler scheduler is given velocities that are extrapolated from the step before.
     `pixels` and `control_pixels` hold the `PixelFormat` of its pictures, and of those that it follows.
+    With `text_encoder_2`, prompts are encoded as Stable Diffusion 3 does: by two CLIPs, and a T5 if there is one.
     """
 
     scheduler: SchedulerMixin
-    model_cpu_offload_seq = "text_encoder->transformer->vae"
-    _optional_components: ClassVar = ["vae", "text_encoder", "tokenizer", "guide"]
+    model_cpu_offload_seq = "text_encoder->text_encoder_2->text_encoder_3->transformer->vae"
+    _optional_components: ClassVar = ["vae", "guide", *TEXT_ENCODERS, *TOKENIZERS]
     _callback_tensor_inputs: ClassVar = ["latents", "prediction"]
 
     def __init__(
@@ -1249,6 +1352,10 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         second_order: bool = False,
         pixels: dict | None = None,
         control_pixels: dict | None = None,
+        text_encoder_2: torch.nn.Module | None = None,
+        tokenizer_2: Any = None,
+        text_encoder_3: torch.nn.Module | None = None,
+        tokenizer_3: Any = None,
     ) -> None:
         super().__init__()
         if format_version > FORMAT_VERSION:
@@ -1262,6 +1369,10 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             text_encoder=text_encoder,
             tokenizer=tokenizer,
             guide=guide,
+            text_encoder_2=text_encoder_2,
+            tokenizer_2=tokenizer_2,
+            text_encoder_3=text_encoder_3,
+            tokenizer_3=tokenizer_3,
         )
         self.register_to_config(
             num_inference_steps=num_inference_steps,
@@ -1318,9 +1429,22 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     @property
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width of the pictures it was trained on."""
-        outermost = self.transformer if self.vae is None else self.vae
+        channels = self.transformer.config.in_channels if self.vae is None else vae_channels(self.vae)
         height, width = (side * vae_factor(self.vae) for side in self.transformer.trained_size)
-        return outermost.config.in_channels, height, width
+        return channels, height, width
+
+    @property
+    def text_encoders(self) -> list[Any]:
+        return [getattr(self, name) for name in TEXT_ENCODERS if getattr(self, name) is not None]
+
+    @property
+    def tokenizers(self) -> list[Any]:
+        return [getattr(self, name) for name in TOKENIZERS[: len(self.text_encoders)]]
+
+    @property
+    def is_sd3(self) -> bool:
+        """Whether it is a whole Stable Diffusion 3 or 3.5, or was fine-tuned from one."""
+        return self.text_encoder_2 is not None
 
     @property
     def _interrupt(self) -> bool:
@@ -1354,26 +1478,38 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             return torch.tensor([find(labels)])
         return torch.tensor([find(label) for label in labels])
 
-    def encode_prompt(self, prompt: str | Sequence[str]) -> tuple[Tensor, Tensor]:
-        """The `prompt_embeds` (B, tokens, width) and `prompt_attention_mask` (B, tokens) of some prompts."""
+    def encode_prompt(self, prompt: str | Sequence[str]) -> tuple[Tensor, ...]:
+        """The `prompt_embeds` (B, tokens, width) and `prompt_attention_mask` (B, tokens) of some prompts.
+
+        For SD3, the `pooled_prompt_embeds` follow.
+        """
+        return tuple(self.embed_prompts([prompt] if isinstance(prompt, str) else prompt).values())
+
+    def embed_prompts(self, prompts: Sequence[str]) -> Conditioning:
+        """The same, as arguments of the transformer."""
         if self.text_encoder is None:
             raise PipelineError(
                 "This pipeline has no text encoder: pass `prompt_embeds`, and either `negative_prompt_embeds` or"
                 " `guidance_scale=1`."
             )
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         limit = self.config.max_sequence_length
-        with TOKENIZER_LOCK:
-            tokens = self.tokenizer(prompts, padding=True, truncation=True, max_length=limit, return_tensors="pt")
-        ids = tokens.input_ids.to(self._execution_device)
-        mask = tokens.attention_mask.to(self._execution_device)
-        with torch.autocast(ids.device.type, enabled=False):  # T5 overflows in fp16
-            return self.text_encoder(input_ids=ids, attention_mask=mask)[0], mask.bool()
+        device = self._execution_device
+        with torch.autocast(device.type, enabled=False):  # T5 overflows in fp16
+            if self.is_sd3:
+                width = self.transformer.config.text_dim
+                return embed_as_sd3(self.text_encoders, self.tokenizers, list(prompts), limit, width, device)
+            return embed_with_one(self.text_encoder, self.tokenizer, list(prompts), limit, device)
+
+    @property
+    def token_limit(self) -> int:
+        """Where prompts are cut, for the encoder that reads furthest."""
+        if self.is_sd3 and self.text_encoder_3 is None:
+            return self.tokenizer.model_max_length
+        return self.config.max_sequence_length
 
     def count_tokens(self, prompts: Sequence[str]) -> list[int]:
-        """Their lengths before any cut."""
-        with TOKENIZER_LOCK:
-            return [len(ids) for ids in self.tokenizer(list(prompts), verbose=False).input_ids]
+        """Their lengths for that encoder, before any cut."""
+        return [max(1, count) for count in token_counts(self.tokenizers[-1], prompts)]
 
     def output_size(
         self, height: int | None = None, width: int | None = None, latents: Tensor | None = None
@@ -1536,23 +1672,24 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         return on_step_end
 
     def _embed(self, text: Text) -> Conditioning:
-        embeds = text.embeds
-        mask = text.attention_mask
-        if embeds is None:
-            prompts = [text.prompt or ""] if isinstance(text.prompt, str | None) else list(text.prompt)
-            if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-                raise PipelineError("A prompt must be a string, or a list of at least one string.")
-            embeds, mask = self.encode_prompt(prompts)
-            limit = self.config.max_sequence_length
-            if cut := sum(length > limit for length in self.count_tokens(prompts)):
-                logger.warning(f"{cut} prompts were cut to {limit} tokens.")
+        if text.embeds is None:
+            conditioning = self._embed_words(text.prompt)
         elif text.prompt is not None:
             raise PipelineError("Pass a prompt or its embeddings, not both.")
-        if mask is None:
-            mask = torch.ones(embeds.shape[:2])
-        conditioning = {"encoder_hidden_states": embeds, "encoder_attention_mask": mask.bool()}
+        else:
+            mask = torch.ones(text.embeds.shape[:2]) if text.attention_mask is None else text.attention_mask
+            conditioning = {"encoder_hidden_states": text.embeds, "encoder_attention_mask": mask.bool()}
         if text.pooled_embeds is not None:
             conditioning["pooled_projections"] = text.pooled_embeds
+        return conditioning
+
+    def _embed_words(self, prompt: str | Sequence[str] | None) -> Conditioning:
+        prompts = [prompt or ""] if isinstance(prompt, str | None) else list(prompt)
+        if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+            raise PipelineError("A prompt must be a string, or a list of at least one string.")
+        conditioning = self.embed_prompts(prompts)
+        if cut := sum(length > self.token_limit for length in self.count_tokens(prompts)):
+            logger.warning(f"{cut} prompts were cut to {self.token_limit} tokens.")
         return conditioning
 
     def _conditioning(
@@ -1770,7 +1907,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         variant = kwargs.get("variant")
         if not kwargs.get("safe_serialization", True):
             raise PipelineError("MMDiT pipelines are saved as safetensors only.")
-        replaces_another = (folder / INDEX).is_file() and not self.is_stored_in(folder)
+        holds_a_model = (folder / INDEX).is_file() or (folder / ADAPTER_RECORD).is_file()
+        replaces_another = holds_a_model and not self.is_stored_in(folder)
         if variant and replaces_another:
             raise PipelineError(f"{folder} holds other weights, of which these are no variant; use another folder.")
 

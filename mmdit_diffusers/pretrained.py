@@ -3,11 +3,12 @@
 import contextlib
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import diffusers
 from diffusers import ModelMixin
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import GatedRepoError, HFValidationError
 from safetensors import SafetensorError
 
 from . import modeling_mmdit
@@ -16,15 +17,27 @@ from .errors import UserError, require
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-AUTOENCODERS = ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC")
-# From a config's `model_type` to the class that loads only the half that encodes text.
-TEXT_ENCODERS = {
+AUTOENCODERS = ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC", "AutoencoderKLFlux2", "AutoencoderKLQwenImage")
+# From a config's `model_type` to the class that loads only the part that encodes text.
+LANGUAGE_MODELS = {
+    "llama": "LlamaModel",
+    "mistral": "MistralModel",
+    "qwen2": "Qwen2Model",
+    "qwen3": "Qwen3Model",
+    "gemma": "GemmaModel",
+    "gemma2": "Gemma2Model",
+    "gemma3_text": "Gemma3TextModel",
+}
+TEXT_ENCODERS = LANGUAGE_MODELS | {
     "t5": "T5EncoderModel",
     "mt5": "MT5EncoderModel",
     "umt5": "UMT5EncoderModel",
     "clip": "CLIPTextModel",
     "clip_text_model": "CLIPTextModel",
+    "siglip": "SiglipTextModel",
+    "siglip_text_model": "SiglipTextModel",
 }
+MOST_FLOAT32_PARAMETERS = 1e9  # a larger language model keeps the precision of its files
 
 
 def located(source: str | Path) -> str:
@@ -50,6 +63,17 @@ def hub_id(source: str | None) -> str | None:
     return source
 
 
+def refuse_if_gated(source: str, error: BaseException | None) -> None:
+    """The libraries wrap the Hub's refusal in errors of their own."""
+    while error is not None:
+        if isinstance(error, GatedRepoError):
+            raise UserError(
+                f"{source} is gated. Accept its licence at https://huggingface.co/{source}, then log in to the same"
+                " account with `hf auth login` (or set HF_TOKEN) and run this again."
+            ) from error
+        error = error.__cause__ or error.__context__
+
+
 def find_config(source: str, part: str, named: str) -> tuple[dict[str, Any], str | None]:
     """A diffusers model's config and subfolder, whether it stands alone or is the `part` of a pipeline."""
     read = modeling_mmdit.MMDiTTransformer2DModel.load_config  # any model's reads any config.json
@@ -58,6 +82,7 @@ def find_config(source: str, part: str, named: str) -> tuple[dict[str, Any], str
     try:
         return read(located(source), subfolder=part), part
     except (OSError, HFValidationError) as error:
+        refuse_if_gated(source, error)
         raise UserError(f"{named} is no folder or Hub repo with a {part}: {error}") from error
 
 
@@ -66,28 +91,50 @@ def load_vae(source: str) -> ModelMixin:
     config, subfolder = find_config(source, "vae", f"--vae {source}")
     kind = config.get("_class_name")
     if kind not in AUTOENCODERS:
-        raise UserError(f"--vae {source} is a {kind}, not an AutoencoderKL, AutoencoderTiny or AutoencoderDC.")
+        raise UserError(f"--vae {source} is a {kind}; use one of: {', '.join(AUTOENCODERS)}.")
     return load_whole(getattr(diffusers, kind), source, subfolder=subfolder)
 
 
-def load_text_encoder(source: str) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
-    """The text half of a T5 or CLIP model, and its tokenizer."""
-    transformers = require("transformers", "text")
-    transformers.logging.set_verbosity_error()  # it would list every weight of the other half
+def quiet_transformers(extra: str) -> ModuleType:
+    transformers = require("transformers", extra)
+    transformers.logging.set_verbosity_error()  # it would list every weight of the parts that are not loaded
     transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def model_type(source: str, flag: str, extra: str) -> str:
+    """The family of a transformers model."""
     try:
-        family = transformers.AutoConfig.from_pretrained(located(source), trust_remote_code=False).model_type
+        return quiet_transformers(extra).AutoConfig.from_pretrained(located(source), trust_remote_code=False).model_type
     except (OSError, ValueError) as error:
-        raise UserError(f"--text_encoder {source} is no folder or Hub repo that can be reached: {error}") from error
-    if family not in TEXT_ENCODERS:
-        raise UserError(f"--text_encoder {source} is a {family} model; use a T5 or CLIP one.")
-    encoder = load_whole(getattr(transformers, TEXT_ENCODERS[family]), source, dtype="float32")
+        refuse_if_gated(source, error)
+        raise UserError(f"{flag} {source} is no folder or Hub repo that can be reached: {error}") from error
+
+
+def load_tokenizer(source: str | Path, named: str) -> "PreTrainedTokenizerBase":
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tokenizer = quiet_transformers("text").AutoTokenizer.from_pretrained(
             located(source), trust_remote_code=False, padding_side="right"
         )
-    except (OSError, ValueError) as error:
-        raise UserError(f"The tokenizer of --text_encoder {source} cannot be loaded: {error}") from error
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"The tokenizer of {named} cannot be loaded: {error}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:  # transformers makes an empty one when files are missing
-        raise UserError(f"--text_encoder {source} has no tokenizer files.")
+        raise UserError(f"{named} has no tokenizer files.")
+    return tokenizer
+
+
+def load_text_encoder(source: str) -> tuple["PreTrainedModel", "PreTrainedTokenizerBase"]:
+    """The part of a model that encodes text, and its tokenizer."""
+    family = model_type(source, "--text_encoder", "text")
+    if family not in TEXT_ENCODERS:
+        raise UserError(f"--text_encoder {source} is a {family} model; use one of: {', '.join(TEXT_ENCODERS)}.")
+    kind = getattr(quiet_transformers("text"), TEXT_ENCODERS[family])
+    tokenizer = load_tokenizer(source, f"--text_encoder {source}")
+    if family not in LANGUAGE_MODELS:
+        return load_whole(kind, source, dtype="float32"), tokenizer
+    encoder = load_whole(kind, source, dtype="auto", use_cache=False)
+    if encoder.num_parameters() <= MOST_FLOAT32_PARAMETERS:
+        encoder.float()
+    tokenizer.chat_template = None  # prompts go in as they are
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return encoder, tokenizer

@@ -1,7 +1,9 @@
 """Captions as a field: their embeddings are computed once, and kept beside the image cache."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from .encoded import as_tensor, digest_model, fill
 from .fields import Batch, Choices, Field
 
 CAPTIONS_AT_ONCE = 64
+SD3_CAPTIONS_AT_ONCE = 8  # each has some 300 tokens, padding included
 
 
 @dataclass(frozen=True)
@@ -53,29 +56,111 @@ class Captions(Field):
         return self.gather(self.ids.new_full((1,), self.null_id), length=None)
 
 
-def cached_text(data: Dataset, pipe: MMDiTPipeline) -> tuple[np.ndarray, np.ndarray, int]:
-    """All distinct captions' tokens end to end, where each starts, and how many were cut.
+@dataclass(frozen=True)
+class PooledCaptions(Field):
+    """SD3's. All have one length, with no mask, and a pooled vector."""
 
-    The empty caption, which guidance needs, comes last.
-    """
-    captions, limit = [*(data.captions or []), ""], pipe.config.max_sequence_length
-    groups = [captions[start : start + CAPTIONS_AT_ONCE] for start in range(0, len(captions), CAPTIONS_AT_ONCE)]
-    lengths = np.array([length for group in groups for length in pipe.count_tokens(group)])
-    starts = np.concatenate([[0], lengths.clip(max=limit).cumsum()])
+    ids: Tensor  # (N,), each sample's caption
+    embeddings: Tensor  # (captions, values): the tokens and then the pooled vector. The empty caption comes last
+    width: int
+    pooled_width: int
+
+    @property
+    def null_id(self) -> int:
+        return len(self.embeddings) - 1
+
+    def unpacked(self, embeddings: Tensor) -> Batch:
+        return {
+            "encoder_hidden_states": embeddings[:, : -self.pooled_width].unflatten(1, (-1, self.width)),
+            "pooled_projections": embeddings[:, -self.pooled_width :],
+        }
+
+    def read(self, rows: Tensor) -> Batch:
+        """With the empty caption as one more row, for `decode` to choose."""
+        return {"embeddings": self.embeddings[F.pad(self.ids[rows], (0, 1), value=self.null_id)]}
+
+    def decode(self, stored: Batch, choices: Choices) -> Batch:
+        assert choices.dropped is not None
+        embeddings = stored["embeddings"]
+        return self.unpacked(torch.where(choices.dropped[:, None], embeddings[-1:], embeddings[:-1]))
+
+    def null(self) -> Batch:
+        return self.unpacked(self.embeddings[-1:])
+
+
+@torch.no_grad()
+def text_inputs(pipe: MMDiTPipeline, prompts: Sequence[str], padded: bool = False) -> Batch:
+    """The model's arguments for these prompts. With `padded`, their shapes are always the same."""
+    inputs = pipe.embed_prompts(prompts)
+    mask = inputs.pop("encoder_attention_mask")
+    if pipe.is_sd3:  # its mask hides nothing, and the fastest attention kernels take none
+        return inputs
+    missing = pipe.token_limit - mask.shape[1] if padded else 0
+    return {
+        "encoder_hidden_states": F.pad(inputs["encoder_hidden_states"], (0, 0, 0, missing)),
+        "encoder_attention_mask": F.pad(mask, (0, missing)),
+    }
+
+
+def caption_groups(data: Dataset, size: int) -> list[list[str]]:
+    """All distinct captions. The empty one, which guidance needs, comes last."""
+    captions = [*(data.captions or []), ""]
+    return [captions[start : start + size] for start in range(0, len(captions), size)]
+
+
+def token_lengths(groups: list[list[str]], pipe: MMDiTPipeline) -> np.ndarray:
+    return np.array([length for group in groups for length in pipe.count_tokens(group)])
+
+
+def cache_file(data: Dataset, pipe: MMDiTPipeline) -> Path:
+    encoders = [digest_model(encoder) for encoder in pipe.text_encoders]
+    vocabularies = [tokenizer.get_vocab() for tokenizer in pipe.tokenizers]
+    key = digest_values(*encoders, *vocabularies, pipe.config.max_sequence_length, pipe.transformer.config.text_dim)
+    return data.folder / f"text-{key}.f16"
+
+
+def cached_text(data: Dataset, pipe: MMDiTPipeline) -> tuple[np.ndarray, np.ndarray, int]:
+    """All distinct captions' tokens end to end, where each starts, and how many were cut."""
+    groups = caption_groups(data, CAPTIONS_AT_ONCE)
+    lengths = token_lengths(groups, pipe)
+    starts = np.concatenate([[0], lengths.clip(max=pipe.token_limit).cumsum()])
 
     def compute(index: int) -> Tensor:
-        embeds, mask = pipe.encode_prompt(groups[index])
-        return embeds[mask]
+        inputs = text_inputs(pipe, groups[index])
+        return inputs["encoder_hidden_states"][inputs["encoder_attention_mask"]]
 
-    key = digest_values(digest_model(pipe.text_encoder), pipe.tokenizer.get_vocab(), limit)
     ends = [*starts[CAPTIONS_AT_ONCE:-1:CAPTIONS_AT_ONCE].tolist(), int(starts[-1])]
     shape = (ends[-1], pipe.transformer.config.text_dim)
-    return fill(data.folder / f"text-{key}.f16", shape, ends, compute, "captions"), starts, int((lengths > limit).sum())
+    tokens = fill(cache_file(data, pipe), shape, ends, compute, "captions")
+    return tokens, starts, int((lengths > pipe.token_limit).sum())
 
 
-def encode_captions(data: Dataset, pipe: MMDiTPipeline, say: Callable[[str], None]) -> Captions:
+def cached_pooled_text(data: Dataset, pipe: MMDiTPipeline) -> tuple[np.ndarray, int]:
+    """The `embeddings` of `PooledCaptions`, and how many captions were cut."""
+    groups = caption_groups(data, SD3_CAPTIONS_AT_ONCE)
+
+    def compute(index: int) -> Tensor:
+        inputs = text_inputs(pipe, groups[index])
+        return torch.cat([inputs["encoder_hidden_states"].flatten(1), inputs["pooled_projections"]], dim=1)
+
+    config = pipe.transformer.config
+    tokens = pipe.tokenizer.model_max_length + pipe.config.max_sequence_length
+    ends = list(itertools.accumulate(map(len, groups)))
+    shape = (ends[-1], tokens * config.text_dim + config.pooled_dim)
+    embeddings = fill(cache_file(data, pipe), shape, ends, compute, "captions")
+    return embeddings, int((token_lengths(groups, pipe) > pipe.token_limit).sum())
+
+
+def encode_captions(data: Dataset, pipe: MMDiTPipeline, say: Callable[[str], None]) -> Field:
+    ids = torch.from_numpy(data.conditions)
+    if pipe.is_sd3:
+        embeddings, cut = cached_pooled_text(data, pipe)
+        if cut:
+            say(f"{cut:,} captions were cut to the base's {pipe.token_limit} tokens.")
+        config = pipe.transformer.config
+        return PooledCaptions(ids, as_tensor(embeddings), config.text_dim, config.pooled_dim)
     tokens, starts, cut = cached_text(data, pipe)
     if cut:
-        say(f"{cut:,} captions were cut to {pipe.config.max_sequence_length} tokens (--max_sequence_length).")
+        say(f"{cut:,} captions were cut to {pipe.token_limit} tokens (--max_sequence_length).")
     padded_length = None if pipe.device.type == "cpu" else int(np.diff(starts).max())
-    return Captions(torch.from_numpy(data.conditions), as_tensor(tokens), torch.from_numpy(starts), padded_length)
+    return Captions(ids, as_tensor(tokens), torch.from_numpy(starts), padded_length)

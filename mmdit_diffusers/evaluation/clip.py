@@ -5,10 +5,11 @@ import torch
 
 from ..errors import UserError, require
 from ..pictures import to_picture
-from ..pretrained import load_whole
+from ..pretrained import load_whole, located, model_type
 from .precision import full_float32
 
 BATCH_SIZE = 50
+MODELS = {"clip": "CLIPModel", "siglip": "SiglipModel"}  # by a config's `model_type`
 
 
 class ClipScorer:
@@ -16,9 +17,13 @@ class ClipScorer:
 
     def __init__(self, source: str, device: torch.device) -> None:
         transformers = require("transformers", "eval")
+        family = model_type(source, "--clip_model", "eval")
+        if family not in MODELS:
+            raise UserError(f"--clip_model {source} is a {family} model; use a CLIP or SigLIP one.")
+        self.is_siglip = family == "siglip"
         try:
-            self.model = load_whole(transformers.CLIPModel, source, dtype="float32").to(device)
-            self.processor = transformers.CLIPProcessor.from_pretrained(source)
+            self.model = load_whole(getattr(transformers, MODELS[family]), source, dtype="float32").to(device)
+            self.processor = transformers.AutoProcessor.from_pretrained(located(source), trust_remote_code=False)
         except OSError as error:
             raise UserError(f"Could not load --clip_model {source}: {error}") from error
 
@@ -32,7 +37,8 @@ class ClipScorer:
             inputs = self.processor(
                 text=captions[batch],
                 images=[to_picture(image).convert("RGB") for image in pixels[batch]],
-                padding=True,
+                padding="max_length" if self.is_siglip else True,  # SigLIP was trained to attend to its padding
+                return_attention_mask=not self.is_siglip,
                 truncation=True,
                 max_length=self.model.config.text_config.max_position_embeddings,
                 return_tensors="pt",
