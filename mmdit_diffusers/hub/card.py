@@ -75,7 +75,9 @@ def control_shape(model: Json) -> tuple[int, ...]:
     if model["upsample_from"]:
         return model["in_channels"], *model["upsample_from"]
     control = model["control"]
-    return len(control["mean"]), *(side * control["factor"] for side in model["sample_size"])
+    size = model["sample_size"]
+    sides = [size, size] if isinstance(size, int) else size
+    return len(control["mean"]), *(side * control["factor"] for side in sides)
 
 
 def example_arguments(index: Json, model: Json, training: Json) -> str:

@@ -1,6 +1,5 @@
 """Training a transformer that draws: from scratch, from a base, as an adapter, or from a teacher."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -41,6 +40,7 @@ from .encoding import encode_samples
 from .preview import Preview, evenly_spaced
 from .recomputation import recompute_activations
 from .trained import Trained
+from .weights import with_weights
 
 PREVIEW_ROWS = 16
 PREVIEW_COLUMNS = 8
@@ -70,6 +70,8 @@ class GenerationTask:
             projection = nn.Linear(self.augmenter.description_size, self.model.output.in_features, bias=False)
             self.model.augmentation_projection = projection
         self.model.to(device).train()
+        for part in filter(None, [inputs.vae, inputs.text_encoder]):
+            part.to(device)
         self.base_guide = None
         if inputs.base and inputs.base.guide and not recipe.guide:
             self.base_guide = inputs.base.guide.variant(inputs.model_size).to(device).eval()
@@ -113,7 +115,7 @@ class GenerationTask:
         )
         pipe.set_progress_bar_config(disable=True)
         pipe.cuda_graphs = False  # previews are rare, and a graph would hold memory between them
-        return pipe.to(self.device)
+        return pipe
 
     def scheduler(self) -> SchedulerMixin:
         sampling = self.recipe.sampling
@@ -208,7 +210,7 @@ def for_sampling(model: ModelMixin) -> ModelMixin:
     """Without the weights that only training uses."""
     if model.augmentation_projection is None:
         return model
-    model = copy.deepcopy(model)
+    model = with_weights(model, {})
     model.augmentation_projection = None
     return model
 

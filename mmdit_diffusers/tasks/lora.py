@@ -27,12 +27,13 @@ def attach(model: MMDiTTransformer2DModel, lora: Lora, known_classes: int) -> No
     if model.label_embedding is None or classes == known_classes:
         return
 
-    def only_new_rows(gradient: Tensor) -> Tensor:
-        kept = torch.zeros_like(gradient)
-        kept[known_classes:classes] = gradient[known_classes:classes]
-        return kept
+    def only_new_rows(layer: nn.Module, arguments: tuple[Tensor], rows: Tensor) -> Tensor:
+        [labels] = arguments
+        is_new = (labels >= known_classes) & (labels < classes)
+        return torch.where(is_new[:, None], rows, rows.detach())
 
-    model.label_embedding.weight.requires_grad_().register_hook(only_new_rows)
+    model.label_embedding.weight.requires_grad_()
+    model.label_embedding.register_forward_hook(only_new_rows)  # sharding would lose a hook on the weight itself
 
 
 def merged(model: PeftAdapterMixin) -> nn.Module:
