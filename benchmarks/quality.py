@@ -17,9 +17,19 @@ RULERS = ("distance", "feature distance")
 Row = dict[str, Any]
 
 
-def scores(scorer: Scorer, pixels: np.ndarray, keep: Path) -> Row:
-    np.save(keep / "samples.npy", pixels)
+def scores(scorer: Scorer, pixels: np.ndarray) -> Row:
     return scorer.images(pixels) | {"feature distance": scorer.feature_distance(pixels)}
+
+
+def best_scores(scorer: Scorer, folder: Path) -> Row:
+    """Each ruler at the guidance that suits the peer best under it."""
+    files = sorted(folder.glob("samples-*.npy"))
+    by_guidance = {path.stem.removeprefix("samples-"): scores(scorer, np.load(path)) for path in files}
+    best: Row = {}
+    for ruler in RULERS:
+        distance, guidance = min((row[ruler], guidance) for guidance, row in by_guidance.items())
+        best |= {ruler: distance, f"guidance for {ruler}": guidance}
+    return best | {"accuracy": by_guidance[best["guidance for distance"]]["accuracy"]}
 
 
 def run_peer(args: argparse.Namespace, scorer: Scorer, name: str, label: str, draw: bool, **flags: Any) -> Row:
@@ -27,25 +37,29 @@ def run_peer(args: argparse.Namespace, scorer: Scorer, name: str, label: str, dr
     np.savez(
         arrays, images=scorer.data.images, labels=scorer.data.conditions, asked=scorer.labels[: None if draw else 0]
     )
-    stock = {"shape": args.stock_shape, "learning_rate": args.stock_rate, "precision": PRECISION}
-    article = {"article": args.article, "batch_size": 256}
-    own = {"stock": stock, "stock, compiled": stock | {"compile": 1}, "article": article}[name]
+    tuned = {"precision": PRECISION, "guidance": args.peer_guidance}
+    stock = tuned | {"shape": args.stock_shape, "learning_rate": args.stock_rate}
+    own = {
+        "stock": stock,
+        "stock, compiled": stock | {"compile": 1},
+        "unet": tuned | {"unet": args.unet_widths, "learning_rate": args.unet_rate},
+        "article": {"article": args.article, "batch_size": 256},
+    }[name]
     warm = any(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).glob("fxgraph/*"))
     usage = launch(PEERS, folder, arrays=arrays, **own | flags)
     result = json.loads((folder / "run.json").read_text()) | {"peak MB": max(usage.memory)}
     result["compile cache"] = ("warm" if warm else "cold") if "compile" in own else "unused"
-    return result | (scores(scorer, np.load(folder / "samples.npy"), folder) if draw else {})
+    return result | (best_scores(scorer, folder) if draw else {})
 
 
 def run_ours(args: argparse.Namespace, scorer: Scorer, minutes: float, seed: int) -> Row:
-    """Trained with default flags, and sampled as the stock class is: unguided, in 16 Euler steps."""
+    """Trained with default flags, and sampled at the pipeline's defaults."""
     folder = args.output_dir / f"ours-{minutes:.3g}-{seed}"
     usage = train(folder, train_data_dir=args.data, max_train_minutes=minutes, seed=seed)
     progress = progress_of(folder)
     row = {"who": "ours", "minutes": minutes, "seed": seed, "steps": progress["step"], "seconds": usage.seconds}
     row |= {"images/s": batch_size_of(folder) * progress["step"] / progress["training_seconds"]}
-    pixels = scorer.draw(folder, euler=True, guidance_scale=1, num_inference_steps=16)
-    return row | {"peak MB": max(usage.memory)} | scores(scorer, pixels, folder)
+    return row | {"peak MB": max(usage.memory)} | scores(scorer, scorer.draw(folder))
 
 
 def curve(rows: list[Row], who: str, ruler: str) -> list[tuple[float, float]]:

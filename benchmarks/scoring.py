@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler
 from harness import import_file
 from judge import Judge
 
@@ -58,10 +57,7 @@ class Scorer:
     def feature_distance(self, pixels: np.ndarray) -> float:
         return distances.frechet(self.extractor.features(pixels), self.extractor.cached_features(self.data, self.rows))
 
-    def draw(self, folder: Path, euler: bool = False, **call: Any) -> np.ndarray:
+    def draw(self, folder: Path, **call: Any) -> np.ndarray:
         pipe = open_pipeline(str(folder), DEVICE)
-        if euler:
-            pipe.scheduler = FlowMatchEulerDiscreteScheduler.from_config(pipe.scheduler.config)
-            pipe.register_to_config(second_order=False)
         with hardware.autocast(DEVICE, PRECISION):
             return generate_like(pipe, self.data, self.rows, seed=0, **call)

@@ -9,15 +9,16 @@ from scoring import Scorer
 from throughput import large, sampling, throughput
 from waiting import waiting
 
+PEERS = ("stock", "stock, compiled", "unet", "article")
+
 
 def main() -> None:
     parts = {part.__name__: part for part in (quality, article_quality, throughput, sampling, large, waiting)}
     parser = argparse.ArgumentParser(description=__doc__)
     Scorer.add_arguments(parser)
     parser.add_argument("--parts", nargs="+", choices=parts, default=["quality", "throughput", "sampling"])
-    parser.add_argument(
-        "--peers", nargs="*", choices=["stock", "stock, compiled", "article"], default=["stock", "stock, compiled"]
-    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["stock", "stock, compiled"])
+    parser.add_argument("--peer_guidance", type=float, nargs="+", default=[1, 1.5, 2, 3], help="the best counts")
     parser.add_argument("--article", type=Path, help="the article's script, for the peer of that name")
     parser.add_argument("--our_minutes", type=float, nargs="+", default=[2, 4, 8], help="tried until one matches")
     parser.add_argument("--peer_minutes", type=float, default=10)
@@ -30,6 +31,8 @@ def main() -> None:
     parser.add_argument("--text_encoder", default="google-t5/t5-small", help="for the waiting part")
     parser.add_argument("--stock_shape", type=int, nargs=3, default=[96, 4, 4], help="width, depth, patch")
     parser.add_argument("--stock_rate", type=float, default=4e-3)
+    parser.add_argument("--unet_widths", type=int, nargs="+", default=[32, 64])
+    parser.add_argument("--unet_rate", type=float, default=6e-3)
     args = parser.parse_args()
     if ("article" in args.peers or "article_quality" in args.parts) and not args.article:
         parser.error("the article's script is needed: give --article")
