@@ -238,9 +238,9 @@ def build_observer(job: Job, task: Task, state: TrainState, held_out: Samples | 
         copy_check = CopyCheck(task, job.inputs.data, runtime.device)
     watch = None
     if copy_check and job.budget.overfitting:
-        watch = Watch(job.budget.overfitting, copy_check, state)
+        watch = Watch(job.budget.overfitting, copy_check)
     saver = Saver(task, state, job.folder, provenance, monitor, copy_check, output.previews)
-    return RunObserver(state, monitor, validation, watch, saver, job.uploads)
+    return RunObserver(runtime, state, monitor, validation, watch, saver, job.uploads)
 
 
 def check_global_batch(batch_size: int, asked: OptimizationConfig, runtime: Runtime) -> None:

@@ -32,7 +32,7 @@ class Observer(Protocol):
 
     def validate(self) -> None: ...
 
-    def finds_copies(self) -> bool: ...
+    def check_copies(self) -> None: ...
 
     def save(self, finished: bool, in_a_hurry: bool) -> None: ...
 
@@ -99,10 +99,7 @@ def run_loop(
             step.state.guide.update(progress.step, budget.share(progress))
 
         if budget.overfitting and is_due(budget.overfitting, progress.step, is_last=budget.is_spent(progress)):
-            if runtime.on_main(observer.finds_copies):
-                progress.copying_step = progress.step
-            else:
-                progress.kept_step = progress.step
+            observer.check_copies()
 
         finished = budget.is_spent(progress)
         validating = is_multiple(progress.step, intervals.validation_steps) and not signal

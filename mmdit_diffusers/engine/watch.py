@@ -1,6 +1,6 @@
 """Watching for the moment at which a model starts to copy its training images."""
 
-import contextlib
+import enum
 import functools
 import math
 
@@ -9,8 +9,8 @@ import numpy as np
 from ..evaluation.copies import CopyDetector
 from ..pipeline_mmdit import copies_too_much
 from ..recipe.schema import Overfitting
+from ..tasks.trained import Trained
 from .copy_check import CopyCheck
-from .state import TrainState
 
 MOST_PICTURES = 20_000  # that the data's own share of copies is measured on
 PROBE_SHARE = 0.2
@@ -27,13 +27,16 @@ def is_due(recipe: Overfitting, step: int, is_last: bool) -> bool:
     return step == due or (is_last and step > recipe.first_check)
 
 
-class Watch:
-    """Keeps the latest model that does not copy."""
+class Verdict(enum.Enum):
+    PASSES = enum.auto()
+    COPIES = enum.auto()
+    NOT_FINITE = enum.auto()  # so there is no telling
 
-    def __init__(self, recipe: Overfitting, copy_check: CopyCheck, state: TrainState) -> None:
+
+class Watch:
+    def __init__(self, recipe: Overfitting, copy_check: CopyCheck) -> None:
         self.recipe = recipe
         self.copy_check = copy_check
-        self.state = state
 
     @functools.cached_property
     def natural_share(self) -> float:
@@ -47,15 +50,16 @@ class Watch:
         others = CopyDetector(data.images[np.sort(rows[probes:])], detector.device, data.has_alpha)
         return others.find(data.images[rows[:probes]]).share
 
-    def exceeds(self, count: int) -> bool:
-        share = self.copy_check.measure(self.state.trained(), self.copy_check.affordable(count))["share"]
+    def exceeds(self, trained: Trained, count: int) -> bool:
+        share = self.copy_check.measure(trained, self.copy_check.affordable(count))["share"]
         assert share is not None
         return copies_too_much(share) and copies_too_much(share - self.natural_share)
 
-    def finds_copies(self) -> bool:
-        """A few samples raise the suspicion, and more must confirm it. A model that passes is kept."""
-        with contextlib.suppress(FloatingPointError):  # the loop reports a model that is not finite
-            if self.exceeds(self.recipe.samples) and self.exceeds(self.recipe.confirming_samples):
-                return True
-        self.state.keep()
-        return False
+    def judge(self, trained: Trained) -> Verdict:
+        """A few samples raise the suspicion, and more must confirm it."""
+        try:
+            if self.exceeds(trained, self.recipe.samples) and self.exceeds(trained, self.recipe.confirming_samples):
+                return Verdict.COPIES
+        except FloatingPointError:
+            return Verdict.NOT_FINITE
+        return Verdict.PASSES

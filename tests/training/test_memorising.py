@@ -148,6 +148,17 @@ def test_it_resumes_to_the_same_end_and_stays_there_until_copies_are_allowed(sto
     assert torch.equal(published["output.weight"], final_state(run)["average/output.weight"])
 
 
+def test_a_model_that_is_not_finite_is_not_kept_as_one_that_passed(photos, tmp_path, monkeypatch, capsys):
+    def overflow(*_, **__):
+        raise FloatingPointError("The images are not finite.")
+
+    monkeypatch.setattr(GenerationTask, "images_like", overflow)
+    train(tmp_path, photos, 30, **WATCHED)
+    assert "No check for copies at step 30" in capsys.readouterr().err
+    assert not progress(tmp_path / "checkpoint-30")["kept_step"]
+    assert not any(name.startswith("kept/") for name in final_state(tmp_path))
+
+
 def test_a_budget_past_the_most_passes_gives_the_same_model(shapes, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sizing, "MOST_PASSES", 1)
     monkeypatch.setattr(sizing, "LEAST_STEPS", 1)
@@ -160,5 +171,5 @@ def test_a_budget_past_the_most_passes_gives_the_same_model(shapes, tmp_path, mo
 def test_pictures_with_twins_excuse_copies_and_repeated_rows_do_not(twins, share):
     pictures = np.random.default_rng(0).integers(0, 250, (20, 16, 16, 3), dtype=np.uint8)
     images = np.concatenate([pictures + (step if twins else 0) for step in range(4)])
-    check = CopyCheck(None, SimpleNamespace(images=images), torch.device("cpu"))
-    assert Watch(None, check, None).natural_share == share
+    check = CopyCheck(None, SimpleNamespace(images=images, has_alpha=False), torch.device("cpu"))
+    assert Watch(None, check).natural_share == share
