@@ -5,11 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import train
+    from .evaluation.generation import generators
     from .modeling_mmdit import MMDiTTransformer2DModel
     from .pipeline import MMDiTPipeline
 
-__all__ = ["MMDiTPipeline", "MMDiTTransformer2DModel", "train"]
-_HOMES = {"MMDiTPipeline": ".pipeline", "MMDiTTransformer2DModel": ".modeling_mmdit", "train": ".api"}
+__all__ = ["MMDiTPipeline", "MMDiTTransformer2DModel", "generators", "train"]
+_HOMES = {
+    "MMDiTPipeline": ".pipeline",
+    "MMDiTTransformer2DModel": ".modeling_mmdit",
+    "generators": ".evaluation.generation",
+    "train": ".api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,8 @@ import transformers
 from helpers import ROOT, mmdit, tiny_vae, train, write_shapes
 from hub_server import Repository
 
+from mmdit_diffusers.cli.dispatch import parse
+
 PAGES = [ROOT / "README.md", ROOT / "model_card.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -53,7 +55,10 @@ def test_commands_and_snippets_run(page, project, monkeypatch):
         for line in text.replace("\\\n", " ").splitlines():
             program, *arguments = shlex.split(line, comments=True)
             assert program == "mmdit"
-            mmdit(*arguments)
+            if arguments[0] == "demo":  # which would serve for ever
+                parse("demo", arguments[1:])
+            else:
+                mmdit(*arguments)
     assert scope.get("images") or set(project.rglob("*")) > before
 
 
