@@ -14,6 +14,7 @@ from .presets import ARTICLE_PRESETS, AUTOMATIC, RECOMPUTE_PARAMETERS, SIZES, Si
 
 LEAST_SAMPLES = 75_000  # that the smallest model needs to see; a larger one needs more
 CPU_BATCH = 64  # of all processes together, since they share the cores
+LEAST_CPU_BATCH = 16
 GPU_BATCH = 256  # for each device: with fewer, a small model's step is no shorter
 LEAST_GPU_BATCH = 32
 MOST_GLOBAL_BATCH = 2048  # beyond it, more images a step hardly save steps
@@ -107,13 +108,18 @@ class Planner:
         if self.config.model.preset in ARTICLE_PRESETS:
             return ARTICLE_BATCH
         if self.machine.device_type == "cpu":
-            batch_size = CPU_BATCH
+            batch_size = self.cpu_batch_size()
         else:
             each = max(LEAST_GPU_BATCH, min(GPU_BATCH, MOST_GLOBAL_BATCH // self.machine.devices))
             batch_size = each * self.machine.devices
         if self.config.model.objective == "vae":
             return batch_size // 4
         return batch_size
+
+    def cpu_batch_size(self) -> int:
+        """Half as many for each doubling of the side from 32 on, so that a few minutes still pay for enough steps."""
+        doublings = round(math.log2(math.prod(self.inputs.model_size) / 32**2) / 2)
+        return max(LEAST_CPU_BATCH, CPU_BATCH // 2 ** max(0, doublings))
 
     def images_that_fit(self, size: Size) -> int:
         """A power of two whose activations take, by a rough count, under half of a device's memory."""

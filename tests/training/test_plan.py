@@ -109,6 +109,11 @@ def test_patch_and_shift_follow_the_resolution():
     assert [(each.model["patch_size"], each.sampling.shift) for each in recipes] == [(2, 1), (4, 1), (16, 4)]
 
 
+def test_a_cpu_takes_fewer_large_images_at_a_step():
+    sizes = [planner("CPU", (1000, side, side, 3)).plan().batch_size for side in (8, 32, 64, 128, 256)]
+    assert sizes == [64, 64, 32, 16, 16]
+
+
 def test_the_batch_shrinks_to_the_memory_unless_it_is_given():
     assert planner("T4", preset="large").plan().batch_size == 32
     assert planner("T4", preset="large", train_batch_size=100).plan().batch_size == 100
