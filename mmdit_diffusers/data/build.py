@@ -3,11 +3,13 @@
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -15,39 +17,47 @@ from tqdm import tqdm
 
 from ..config.data import DataConfig
 from ..errors import UserError
-from ..storage import atomically, digest_values, write_json
-from .cache import CONDITIONS, IMAGES, INDEX, SOURCES
+from ..storage import Json, atomically, digest_values, write_json
+from .cache import ATTRIBUTES, CONDITIONS, CONTROL, IMAGES, INDEX, SOURCES
+from .cells import read_attributes
 from .conditions import refuse_measurements
-from .decoding import Source, deep_pixels, open_source
-from .images import Framing, default_size, upright_size
-from .levels import FULL_DEPTH, Extent, Levels, NumberKind, UnknownLevels, choose_levels, measure, number_kind
+from .decoding import Source
+from .formats import Formats, ImageFormat
+from .images import Frame, Framing, NeedsSurvey, Scale, default_size, upright_size
 from .listing import unzip
-from .records import Reader, Record, ZipMember, natural_order
+from .records import Cell, ImageSource, Reader, Record, ZipMember, natural_order
+from .survey import Survey, choose_scale, first_scale, survey_sources, survey_stacks
 from .workers import Workers
 
 CHUNK_BYTES = 4 << 20
 CHUNK_RECORDS = 256
 SIZE_SAMPLE = 200
+ASPECT_TOLERANCE = 0.05
+
+Role: TypeAlias = Literal["image", "control"]
+Framings: TypeAlias = Mapping[Role, Framing]
 
 
 class Decoded(NamedTuple):
-    pixels: bytes  # RGB, of the usable records only
+    pixels: dict[Role, bytes]  # of the usable records only
     problems: list[str | None]  # for every record
-    is_grey: bool
+    coloured: set[Role]
+    remarks: Counter[str]
 
 
-def image_of(record: Record) -> Source:
-    assert record.image is not None and not isinstance(record.image, ZipMember)
-    return record.image
+def source_of(record: Record, role: Role) -> Source:
+    source = record.image if role == "image" else record.control
+    assert source is not None and not isinstance(source, ZipMember)
+    return source
 
 
-def size_in_memory(record: Record) -> int:
-    if isinstance(record.image, bytes):
-        return len(record.image)
-    if isinstance(record.image, np.ndarray):
-        return record.image.nbytes
-    if isinstance(record.image, Image.Image):
-        return 4 * record.image.width * record.image.height
+def size_in_memory(image: ImageSource | None) -> int:
+    if isinstance(image, bytes):
+        return len(image)
+    if isinstance(image, np.ndarray):
+        return image.nbytes
+    if isinstance(image, Image.Image):
+        return 4 * image.width * image.height
     return 0
 
 
@@ -57,7 +67,7 @@ def chunks(records: Iterable[Record], length: int) -> Iterator[list[Record]]:
     size = 0
     for record in map(unzip, records):
         chunk.append(record)
-        size += size_in_memory(record)
+        size += size_in_memory(record.image) + size_in_memory(record.control)
         if len(chunk) == length or size > CHUNK_BYTES:
             yield chunk
             chunk = []
@@ -79,7 +89,7 @@ def chunk_sizes(records: list[Record]) -> list[tuple[int, int]]:
     sizes = []
     for record in records:
         with contextlib.suppress(Exception):  # reported when it is decoded
-            sizes.append(upright_size(image_of(record)))
+            sizes.append(upright_size(source_of(record, "image")))
     return sizes
 
 
@@ -92,59 +102,59 @@ def choose_size(reader: Reader, workers: Workers, limit: int, multiple: int) -> 
     return default_size(sizes or [(limit, limit)], limit, multiple)
 
 
-def chunk_extents(kind: NumberKind, records: list[Record]) -> list[Extent]:
-    extents = []
-    for record in records:
-        source = image_of(record)
-        with contextlib.suppress(Exception), open_source(source) as image:  # reported when it is decoded
-            pixels = deep_pixels(source, image)
-            if pixels is not None and number_kind(pixels) == kind:
-                extents += measure(pixels[None])
-    return extents
+def survey_chunk(role: Role, records: list[Record]) -> Survey:
+    return survey_sources([source_of(record, role) for record in records])
 
 
-def survey(reader: Reader, kind: NumberKind, workers: Workers) -> list[Extent]:
-    """The extents of the deep images that hold this kind of number."""
-    extents: list[Extent] = []
-    if reader.stacks:
-        for stack in reader.stacks:
-            if stack.dtype != np.uint8 and number_kind(stack) == kind:
-                extents += measure(stack)
-        return extents
+def survey(reader: Reader, role: Role, workers: Workers) -> Survey:
+    if reader.stacks and role == "image":
+        return survey_stacks(reader.stacks)
+    found = Survey()
     work = chunks(usable(reader), min(16, chunk_length(reader, workers)))
     with tqdm(desc="Measuring images", total=reader.count, unit="image", leave=False, delay=1) as progress:
-        for chunk, found in workers.map(partial(chunk_extents, kind), work):
+        for chunk, part in workers.map(partial(survey_chunk, role), work):
             progress.update(len(chunk))
-            if not found:
-                continue
-            extent = Extent.spanning(extents + found)
-            extents = [extent]
-            if kind == "integer" and extent.low < extent.high and choose_levels(kind, extents) == (0, FULL_DEPTH):
-                break  # 16 bits hold nothing brighter
-    return extents
+            found.add(part)
+    return found
 
 
-def decode_chunk(framing: Framing, records: list[Record]) -> Decoded:
-    frames: list[bytes] = []
+def frame_sample(framings: Framings, record: Record) -> dict[Role, Frame]:
+    """The error is a phrase that follows the sample's name."""
+    frames = {}
+    for role, framing in framings.items():
+        subject = "" if role == "image" else "has a conditioning image that "
+        try:
+            frames[role] = framing.frame(source_of(record, role))
+        except NeedsSurvey:
+            raise NeedsSurvey(role) from None
+        except UserError as error:
+            raise UserError(f"{subject}{error}") from error
+        except Exception as error:  # decoders raise many kinds on damaged files
+            raise UserError(f"{subject}cannot be decoded: {error}") from error
+    if "control" in frames and abs(frames["control"].aspect / frames["image"].aspect - 1) > ASPECT_TOLERANCE:
+        raise UserError("has a conditioning image of another shape, which would not line up with it")
+    return frames
+
+
+def decode_chunk(framings: Framings, records: list[Record]) -> Decoded:
+    samples: list[dict[Role, Frame]] = []
     problems = []
     latest = None
     for record in records:
         problem = record.problem
         if record.image is not None and record.source == latest:  # another caption of the same image
-            frames.append(frames[-1])
+            samples.append(samples[-1])
         elif record.image is not None:
             try:
-                frames.append(framing.decode_bytes(image_of(record)))
+                samples.append(frame_sample(framings, record))
                 latest = record.source
-            except UnknownLevels:
-                raise
             except UserError as error:
                 problem = str(error)
-            except Exception as error:  # decoders raise many kinds on damaged files
-                problem = f"cannot be decoded: {error}"
         problems.append(problem)
-    pixels = b"".join(frames)
-    return Decoded(pixels, problems, pixels[0::3] == pixels[1::3] == pixels[2::3])
+    pixels = {role: b"".join(frames[role].pixels for frames in samples) for role in framings}
+    coloured = {role for role, values in pixels.items() if not values[0::3] == values[1::3] == values[2::3]}
+    remarks = Counter(remark for frames in samples if (remark := frames["image"].remark))
+    return Decoded(pixels, problems, coloured, remarks)
 
 
 @dataclass
@@ -155,10 +165,13 @@ class Contents:
     values: list[str] = field(default_factory=list)  # each sample's label or caption
     kinds: set[str] = field(default_factory=set)
     skipped: list[list[str]] = field(default_factory=list)
-    is_grey: bool = True
+    cells: list[tuple[Cell, ...]] = field(default_factory=list)
+    coloured: set[Role] = field(default_factory=set)
+    remarks: Counter[str] = field(default_factory=Counter)
 
     def add(self, record: Record) -> None:
         self.sources.append(record.source)
+        self.cells.append(record.cells)
         self.values.append(record.label or record.caption or "")
         if record.label:
             self.kinds.add("classes")
@@ -183,15 +196,18 @@ class Contents:
         return names + sorted(present - set(names), key=order)
 
 
-def write_pixels(path: Path, reader: Reader, framing: Framing, workers: Workers) -> Contents:
+def write_pixels(paths: Mapping[Role, Path], reader: Reader, framings: Framings, workers: Workers) -> Contents:
     contents = Contents()
-    height, width = framing.size
-    length = min(chunk_length(reader, workers), max(1, CHUNK_BYTES // (3 * height * width)))
+    sample_bytes = sum(math.prod(framing.size) * framing.scale.channels for framing in framings.values())
+    length = min(chunk_length(reader, workers), max(1, CHUNK_BYTES // sample_bytes))
     progress = tqdm(desc="Caching images", total=reader.count, unit="image", leave=False, delay=1)
-    with path.open("wb") as file, progress:
-        for records, decoded in workers.map(partial(decode_chunk, framing), chunks(reader.records(), length)):
-            file.write(decoded.pixels)
-            contents.is_grey = contents.is_grey and decoded.is_grey
+    with contextlib.ExitStack() as stack, progress:
+        files = {role: stack.enter_context(path.open("wb")) for role, path in paths.items()}
+        for records, decoded in workers.map(partial(decode_chunk, framings), chunks(reader.records(), length)):
+            for role, file in files.items():
+                file.write(decoded.pixels[role])
+            contents.coloured |= decoded.coloured
+            contents.remarks += decoded.remarks
             for record, problem in zip(records, decoded.problems, strict=True):
                 if problem:
                     contents.skipped.append([record.source, problem])
@@ -208,53 +224,102 @@ def reduce_to_grey(path: Path) -> None:
         target.truncate()
 
 
-def write_cache(folder: Path, reader: Reader, framing: Framing, channels: int | None, workers: Workers) -> None:
-    folder.mkdir()
-    contents = write_pixels(folder / IMAGES, reader, framing, workers)
-    contents.check(reader.label_column)
-    if channels is None:
-        channels = 1 if contents.is_grey else 3
-    if channels == 1:
+def finish_images(folder: Path, framing: Framing, is_grey: bool, conditions: np.ndarray) -> dict[str, Json]:
+    """The entries of the index that describe the pixels. The digest is still that of the bytes alone."""
+    scale = framing.scale
+    channels = scale.channels
+    if is_grey and not scale.pixel_format:
         reduce_to_grey(folder / IMAGES)
+        channels = 1
+    np.save(folder / CONDITIONS, conditions)
+    with (folder / IMAGES).open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.sha256(conditions.tobytes())).hexdigest()
+    shape = [len(conditions), *framing.size, channels]
+    return {
+        "shape": shape,
+        "digest": digest,
+        "levels": scale.levels,
+        "dtype": scale.dtype,
+        "pixel_format": scale.pixel_format,
+    }
 
+
+def write_cache(
+    folder: Path,
+    reader: Reader,
+    framings: Framings,
+    asked: Mapping[Role, ImageFormat],
+    flags: DataConfig,
+    workers: Workers,
+) -> None:
+    folders = {role: folder if role == "image" else folder / CONTROL for role in framings}
+    for each in folders.values():
+        each.mkdir()
+    contents = write_pixels({role: each / IMAGES for role, each in folders.items()}, reader, framings, workers)
+    contents.check(reader.label_column)
     names = contents.names(reader.class_names or [])
     places = {name: place for place, name in enumerate(names)}
     conditions = np.array([places[value] for value in contents.values], np.int64)
-    np.save(folder / CONDITIONS, conditions)
-    with (folder / IMAGES).open("rb") as file:
-        content_hash = hashlib.file_digest(file, lambda: hashlib.sha256(conditions.tobytes())).hexdigest()
-    shape = [len(contents.sources), *framing.size, channels]
+    entries = {}
+    for role, framing in framings.items():
+        is_grey = asked[role].channels == 1 or (asked[role].channels is None and role not in contents.coloured)
+        entries[role] = finish_images(folders[role], framing, is_grey, conditions)
+
+    index = entries["image"]
+    further = [index["pixel_format"]] if index["pixel_format"] else []  # plain pictures keep 0.2.0's digest
+    if control := entries.get("control"):
+        bare: dict[str, Json] = {"layout": reader.layout, "class_names": None, "captions": None, "skipped": []}
+        write_json(folders["control"] / INDEX, bare | control)
+        further.append(control)
+    kinds: dict[str, str] = {}
+    if flags.attributes:
+        kinds, attributes = read_attributes(flags.attributes, contents.cells, contents.sources)
+        write_json(folder / ATTRIBUTES, attributes)
+        further += [list(kinds.items()), attributes]
     write_json(folder / SOURCES, contents.sources)
-    index = {
+    index |= {
         "layout": reader.layout,
-        "shape": shape,
         "class_names": names if "classes" in contents.kinds else None,
         "captions": names if "captions" in contents.kinds else None,
         "skipped": contents.skipped,
-        "digest": digest_values(content_hash, shape, names, sorted(contents.kinds)),
+        "digest": digest_values(index["digest"], index["shape"], names, sorted(contents.kinds), *further),
         "unused": reader.unused,
-        "levels": framing.levels,
+        "attribute_kinds": kinds,
+        "is_paired": "control" in framings,
+        "remarks": contents.remarks,
     }
     write_json(folder / INDEX, index)
 
 
 def build_cache(
-    folder: Path, reader: Reader, training: Callable[[], Reader], flags: DataConfig, limit: int, multiple: int
+    folder: Path,
+    reader: Reader,
+    training: Callable[[], Reader],
+    flags: DataConfig,
+    formats: Formats,
+    limit: int,
+    multiple: int,
 ) -> None:
     """`training` gives the training split, whose scale a held-out split must share."""
+    asked: dict[Role, ImageFormat] = {"image": replace(formats.image, channels=flags.channels)}
+    if flags.conditioning_image_column:
+        asked["control"] = formats.control
     with contextlib.closing(Workers(reader.in_memory)) as workers:
         if flags.resolution:
             size = flags.resolution[0], flags.resolution[-1]
         else:
             size = choose_size(reader, workers, limit, multiple)
-        levels: dict[NumberKind, Levels] = {}
-        while True:  # most sets have only 8 bits, so none is measured until a deep image turns up
-            framing = Framing.from_config(size, flags, dict(levels))
+
+        def surveyed(role: Role) -> Scale:
+            return choose_scale(survey(training(), role, workers), asked[role])
+
+        scales = {role: first_scale(wanted) or surveyed(role) for role, wanted in asked.items()}
+        while True:  # most sets have only 8 bits, so none is measured until another image turns up
+            framings = {role: Framing.from_config(size, flags, scales[role], role == "control") for role in scales}
             try:
                 with atomically(folder) as partial_folder:
-                    write_cache(partial_folder, reader, framing, flags.channels, workers)
+                    write_cache(partial_folder, reader, framings, asked, flags, workers)
                 return
-            except UnknownLevels as unknown:
-                [kind] = unknown.args
-            extents = survey(training(), kind, workers) or survey(reader, kind, workers)
-            levels[kind] = choose_levels(kind, extents)
+            except NeedsSurvey as need:
+                [role] = need.args
+            scales[role] = surveyed(role)

@@ -1,5 +1,6 @@
 """The memory-mapped cache in which every reader ends."""
 
+import textwrap
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 from ..storage import Json, read_json
 
 INDEX = "index.json"
-IMAGES = "images.u8"
+IMAGES = "images.raw"
 CONDITIONS = "conditions.npy"
 SOURCES = "sources.json"
 ATTRIBUTES = "attributes.json"
@@ -32,12 +33,17 @@ class Dataset:
     pixel_format: dict[str, Json] = field(default_factory=dict)  # the keywords of a `PixelFormat`
     attribute_kinds: dict[str, str] = field(default_factory=dict)  # "number", "category" or "tags", by name
     is_paired: bool = False
+    remarks: dict[str, int] = field(default_factory=dict)  # what framing lost, and of how many images
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
         """Raises OSError or ValueError if it is damaged. Once open, it outlives the deletion of its folder."""
         data = cls(folder, **read_json(folder / INDEX))
         if len(data) and len(data.images) != len(data.conditions):
+            raise ValueError(f"{folder} is damaged.")
+        if data.control is not None and len(data.control) != len(data):
+            raise ValueError(f"{folder} is damaged.")
+        if data.attribute_kinds and len(data.attributes) != len(data):
             raise ValueError(f"{folder} is damaged.")
         return data
 
@@ -72,23 +78,47 @@ class Dataset:
     def sources(self) -> list[str]:
         return read_json(self.folder / SOURCES)
 
+    @property
+    def colour(self) -> str:
+        if self.has_alpha:
+            return "transparent"
+        return {1: "grey", 3: "colour"}.get(self.shape[3], f"{self.shape[3]}-band")
+
+    def scale_notes(self, what: str) -> list[str]:
+        lines = [
+            f"Scaled {kind} {what} to 8 bits, with {black:g} as black and {white:g} as white."
+            for kind, (black, white) in self.levels.items()
+        ]
+        if dtype := self.pixel_format.get("dtype"):
+            ranges = list(zip(self.pixel_format["black"], self.pixel_format["white"], strict=True))
+            if len(set(ranges)) == 1:
+                scale = "{:g} as black and {:g} as white".format(*ranges[0])
+            else:
+                each = ", ".join(f"{black:g} to {white:g}" for black, white in ranges)
+                scale = f"a scale for each band: {textwrap.shorten(each, 300)}"
+            lines.insert(0, f"Kept the depth of the {dtype} {what}, with {scale}.")
+        return lines + [f"{count:,} of the images {remark}." for remark, count in self.remarks.items()]
+
     def summary(self) -> str:
-        count, height, width, channels = self.shape
+        count, height, width, _ = self.shape
         if self.captions:
             condition = f"{len(self.captions):,} distinct captions"
         elif self.class_names:
             condition = f"{len(self.class_names)} classes"
         else:
             condition = "no classes or captions"
-        colour = "grey" if channels == 1 else "colour"
-        return f"{count:,} {colour} images, {height} x {width}, {condition} ({self.layout})"
+        if self.attribute_kinds:
+            kinds = ", ".join(f"{name} ({kind})" for name, kind in self.attribute_kinds.items())
+            condition += f", the attributes {kinds}"
+        if self.control is not None:
+            condition += f", each with a {self.control.colour} conditioning image"
+        return f"{count:,} {self.colour} images, {height} x {width}, {condition} ({self.layout})"
 
     def notes(self, most: int = 3) -> list[str]:
         """What a user should know besides the skipped samples, with at most `most` names in a line."""
-        lines = [
-            f"Scaled {kind} pixels to 8 bits, with {black:g} as black and {white:g} as white."
-            for kind, (black, white) in self.levels.items()
-        ]
+        lines = self.scale_notes("pixels")
+        if self.control is not None:
+            lines += self.control.scale_notes("conditioning images")
         by_reason = defaultdict(list)
         for name, reason in self.unused.items():
             by_reason[reason].append(name)

@@ -1,4 +1,4 @@
-"""Open one image, from a file or from memory, and make it upright and 8 bits deep."""
+"""Open one image, from a file or from memory, and read it with all its bits, or upright in 8."""
 
 import functools
 import io
@@ -10,15 +10,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, TiffImagePlugin
 
+from ..config.data import MAX_CHANNELS
 from ..errors import UserError, require
-from .bands import band_problem, bands_last, check_bands
+from ..pictures import to_picture
+from .bands import Measured, bands_last
+from .conditions import IMAGE_KEYS
 from .levels import FULL_DEPTH, SetLevels, find_levels, to_eight_bits
 from .records import ZippedFile
+
+if TYPE_CHECKING:
+    import tifffile
 
 MAX_PIXELS = 250_000_000
 HEIF_SUFFIXES = {".heic", ".heif"}
@@ -30,6 +36,7 @@ IMAGE_SUFFIXES = HEIF_SUFFIXES | {
 FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF", "TGA"]
 ORIENTATION_KEYS = {"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"}  # where `Image.getexif` looks
 NUMPY_MAGIC = b"\x93NUMPY"
+NPZ_MAGIC = b"PK\x03\x04"
 
 File: TypeAlias = str | Path | ZippedFile | bytes  # a path, or the file's content
 Source: TypeAlias = File | np.ndarray | Image.Image
@@ -73,9 +80,13 @@ def first_bytes(file: File) -> bytes:
         return stream.read(8)
 
 
-def check_size(height: int, width: int) -> None:
+def check_size(height: int, width: int, bands: int = 1) -> None:
     if height * width > MAX_PIXELS:
         raise UserError(f"has {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
+    if bands > MAX_CHANNELS:
+        raise UserError(f"has {bands:,} bands or pages, over the limit of {MAX_CHANNELS}")
+    if height * width * bands > 4 * MAX_PIXELS:
+        raise UserError(f"has {width} x {height} x {bands} values, over the limit of {4 * MAX_PIXELS:,}")
 
 
 def open_image(file: File) -> ImageFile.ImageFile:
@@ -96,13 +107,22 @@ def open_image(file: File) -> ImageFile.ImageFile:
     return image
 
 
-def read_npy(file: File) -> np.ndarray:
-    pixels = np.load(readable(file), allow_pickle=False)
+def one_image(pixels: np.ndarray) -> np.ndarray:
+    if pixels.ndim == 4 and len(pixels) == 1:
+        pixels = pixels[0]
     if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "buif" or not pixels.size:
         raise UserError(f"is not one image, but an array of {pixels.dtype} shaped {pixels.shape}")
     pixels = bands_last(pixels[None])[0]
-    check_bands(pixels)
+    check_size(*pixels.shape)
     return pixels
+
+
+def read_npz(file: File) -> np.ndarray:
+    with np.load(readable(file), allow_pickle=False) as arrays:
+        names = [name for name in arrays if name.lower() in IMAGE_KEYS] or list(arrays)
+        if len(names) != 1:
+            raise UserError(f"holds the arrays {', '.join(arrays)}; call the one that you mean 'image'")
+        return one_image(np.asarray(arrays[names[0]]))
 
 
 def needs_tifffile(image: TiffImagePlugin.TiffImageFile) -> bool:
@@ -113,40 +133,45 @@ def needs_tifffile(image: TiffImagePlugin.TiffImageFile) -> bool:
     return image.is_animated or bands > len(image.getbands()) or (bands > 1 and is_planar and is_deep)
 
 
+def read_pages(tiff: "tifffile.TiffFile") -> np.ndarray | None:
+    """Pages of the first one's size as bands; None if there are no others."""
+    first = tiff.pages.first
+    pages = [page for page in itertools.islice(tiff.pages, 2 * MAX_CHANNELS) if page.shape == first.shape]
+    if len(pages) == 1:
+        return None
+    check_size(first.imagelength, first.imagewidth, len(pages))
+    if first.samplesperpixel > 1 or tiff.series[0].ndim > 3:
+        raise UserError(f"has {len(pages)} pages that are not one picture's bands; save each picture as a file")
+    return np.stack([page.asarray() for page in pages], axis=-1).view(Measured)
+
+
 def read_tiff(file: File, pillow_opens_it: bool) -> np.ndarray | None:
     """The bands of a TIFF, or None if it is one ordinary picture with its thumbnails."""
     import tifffile
 
     with tifffile.TiffFile(readable(file)) as tiff:
         page = tiff.pages.first
-        check_size(page.imagelength, page.imagewidth)
-        series = tiff.series[0]
-        if series.axes == "CYX" and series.shape[0] == 3:
-            return np.moveaxis(series.asarray(), 0, -1)
-        if any(other.shape == page.shape for other in itertools.islice(tiff.pages, 1, 8)):
-            raise UserError(f"has {len(tiff.pages)} pages or bands; save the one that you want, or three as RGB")
-        if page.samplesperpixel not in (1, 3, 4):
-            raise UserError(band_problem(page.samplesperpixel))
-        if page.samplesperpixel == 4 and page.extrasamples == (tifffile.EXTRASAMPLE.UNSPECIFIED,):
-            raise UserError(band_problem(4))
-        if pillow_opens_it and page.samplesperpixel == 1:
+        check_size(page.imagelength, page.imagewidth, page.samplesperpixel)
+        if (pixels := read_pages(tiff)) is not None:
+            return pixels
+        is_colour = page.photometric != tifffile.PHOTOMETRIC.MINISBLACK
+        has_other_bands = len(page.extrasamples) > 1 or tifffile.EXTRASAMPLE.UNSPECIFIED in page.extrasamples
+        is_ordinary = page.samplesperpixel == 1 or (page.bitspersample == 8 and is_colour and not has_other_bands)
+        if pillow_opens_it and is_ordinary:
             return None
-        if pillow_opens_it and page.bitspersample == 8 and page.photometric != tifffile.PHOTOMETRIC.MINISBLACK:
-            return None
-        if page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel == 4:
-            raise UserError(band_problem(4))
         pixels = page.asarray()
     if "S" not in page.axes:
         return pixels[..., None]
     pixels = np.moveaxis(pixels, page.axes.index("S"), -1)
-    check_bands(pixels)
-    return pixels
+    return pixels if is_colour and not has_other_bands else pixels.view(Measured)
 
 
 def read_without_pillow(file: File) -> np.ndarray | None:
     start = first_bytes(file)
     if start.startswith(NUMPY_MAGIC):
-        return read_npy(file)
+        return one_image(np.load(readable(file), allow_pickle=False))
+    if start.startswith(NPZ_MAGIC):
+        return read_npz(file)
     if start.startswith(tuple(TiffImagePlugin.PREFIXES)):
         return read_tiff(file, pillow_opens_it=False)
     return None
@@ -197,45 +222,61 @@ def lower_bytes(file: File) -> np.ndarray:
         return np.asarray(image)
 
 
-def deep_pixels(source: Source, image: Image.Image | np.ndarray) -> np.ndarray | None:
-    """All the bits of an opened image, without its alpha; None if it has only 8."""
+def is_deep(source: Source, image: Image.Image | np.ndarray) -> bool:
+    """Whether an opened image has more than 8 bits. Ask before it is loaded."""
     if isinstance(image, np.ndarray):
-        return None if image.dtype == np.uint8 else image
-    if image.mode[0] in "IF":
-        return np.asarray(image)
-    if is_deep_colour(image) and isinstance(source, File):
-        return (np.asarray(image).astype(np.uint16) << 8 | lower_bytes(source))[..., :3]
-    return None
+        return image.dtype != np.uint8
+    return image.mode[0] in "IF" or (is_deep_colour(image) and isinstance(source, File))
 
 
-def to_picture(pixels: np.ndarray) -> Image.Image:
-    """(height, width, channels) of 8 bits as a picture."""
-    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-
-
-def reduce_depth(source: Source, image: Image.Image, levels: SetLevels | None) -> Image.Image:
-    if is_deep_colour(image) and levels and levels.get("integer") == (0, FULL_DEPTH):
-        return image  # the upper bytes are the answer
-    pixels = deep_pixels(source, image)
-    if pixels is None:
+def stored_pixels(source: Source, image: Image.Image | np.ndarray) -> np.ndarray:
+    """All the bits and bands of an opened image, as (height, width, bands)."""
+    if isinstance(image, np.ndarray):
         return image
-    reduced = Image.fromarray(to_eight_bits(pixels, find_levels(pixels, levels)))
+    if is_deep_colour(image) and isinstance(source, File):
+        return np.asarray(image).astype(np.uint16) << 8 | lower_bytes(source)
+    pixels = np.atleast_3d(np.asarray(image))
+    is_widened = isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode == "I"
+    if is_widened and image.tag_v2[TiffImagePlugin.BITSPERSAMPLE] == (16,):  # type: ignore[attr-defined]
+        return pixels.astype(np.int16)
+    return pixels
+
+
+def upright_pixels(source: Source, image: Image.Image | np.ndarray) -> np.ndarray:
+    pixels = stored_pixels(source, image)
+    if isinstance(image, np.ndarray) or not needs_turning(image):
+        return pixels
+    height, width, bands = pixels.shape
+    places = Image.fromarray(np.arange(height * width, dtype=np.int32).reshape(height, width))
+    places.info = dict(image.info)
+    return pixels.reshape(-1, bands)[np.asarray(ImageOps.exif_transpose(places))]
+
+
+def needs_turning(image: Image.Image) -> bool:
+    """Pillow turns a TIFF upright as it loads it."""
+    return image.format != "TIFF" and not ORIENTATION_KEYS.isdisjoint(image.info)
+
+
+def reduce_depth(source: Source, image: Image.Image, levels: SetLevels) -> Image.Image:
+    if not is_deep(source, image):
+        return image
+    if is_deep_colour(image) and levels.get("integer") == (0, FULL_DEPTH):
+        return image  # the upper bytes are the answer
+    pixels = stored_pixels(source, image)[..., :3]
+    reduced = to_picture(to_eight_bits(pixels, find_levels(pixels, levels)))
     if image.mode == "RGBA":
         reduced.putalpha(image.getchannel("A"))
     elif "transparency" in image.info:
-        is_shown = np.atleast_3d(pixels != image.info["transparency"]).any(axis=2)
-        reduced.putalpha(Image.fromarray(is_shown))
+        reduced.putalpha(Image.fromarray((pixels != image.info["transparency"]).any(axis=2)))
     reduced.info = {key: value for key, value in image.info.items() if key != "transparency"}
     return reduced
 
 
-def load_upright(source: Source, image: Image.Image, levels: SetLevels | None) -> Image.Image:
+def load_upright(source: Source, image: Image.Image, levels: SetLevels) -> Image.Image:
+    """In 8 bits."""
     is_tiff = image.format == "TIFF"
     image = reduce_depth(source, image, levels)
     image.load()
-    if is_tiff:  # which Pillow turns upright as it loads it
-        if image.mode == "RGBA":  # tifffile and GDAL call any fourth band alpha
-            check_bands(np.asarray(image))
-    elif not ORIENTATION_KEYS.isdisjoint(image.info):
+    if not is_tiff and needs_turning(image):
         ImageOps.exif_transpose(image, in_place=True)
     return image

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..errors import UserError
-from ..pipeline_mmdit import VAE_SLICE_PIXELS, PixelFormat, encode_images, vae_factor
+from ..pipeline_mmdit import VAE_SLICE_PIXELS, PixelFormat, encode_images, latent_channels, vae_factor
 from ..storage import digest_values
 from .cache import Dataset
 
@@ -83,6 +83,6 @@ def cached_latents(data: Dataset, vae: ModelMixin, mirrored: bool, precision: st
         pixels = to_signed(data, slice(index * length, (index + 1) * length)).to(vae.device)
         return torch.stack([encode_images(vae, view) for view in (pixels, pixels.flip(3))[: 1 + mirrored]], 1)
 
-    shape = (count, 1 + mirrored, vae.config.latent_channels, height // factor, width // factor)
+    shape = (count, 1 + mirrored, latent_channels(vae), height // factor, width // factor)
     path = data.folder / f"latents-{digest_values(digest_model(vae), mirrored, precision)}.f16"
     return fill(path, shape, [*range(length, count, length), count], compute, "latents")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..config.data import DataConfig
 from ..errors import UserError
+from ..storage import digest_values
 from . import litter
 from .conditions import MissingColumn
 from .decoding import IMAGE_SUFFIXES
@@ -15,7 +16,8 @@ from .listing import Listing, list_files, suffix_of, with_zips_opened, without_s
 from .readers import arrays, arrow
 from .readers.folders import read_held_out, read_training
 from .readers.inventory import Inventory
-from .readers.table_files import TABLE_SUFFIXES, is_declared
+from .readers.partners import partner_files
+from .readers.table_files import SEARCHED_BYTES, TABLE_SUFFIXES, is_declared
 from .readers.webdataset import read_tars
 from .records import Reader
 from .splits import BESIDE_SPLITS, HELD_OUT, TRAIN, file_splits, pick_split, split_named
@@ -59,6 +61,18 @@ def list_data(path: Path) -> tuple[Listing, str | None]:
     if is_declared(path.name) and sum(is_declared(name) and "/" not in name for name in listing.files) == 1:
         return listing, None
     return listing, path.name
+
+
+def add_sibling(listing: Listing, name: str) -> None:
+    """The folder of conditioning images may lie beside the folder that was given."""
+    root = listing.root.resolve()
+    for folder in (listing.root / name, listing.root.parent / name):
+        if folder.is_dir() and not folder.resolve().is_relative_to(root) and not root.is_relative_to(folder.resolve()):
+            listing.sibling = list_files(folder)
+            files = listing.sibling.files
+            listing.sibling.files = [file for file in files if has_image_suffix(file) or suffix_of(file) == ".npy"]
+            listing.stamp = digest_values(listing.stamp, listing.sibling.stamp)
+            return
 
 
 def find_images(listing: Listing) -> list[str]:
@@ -176,12 +190,34 @@ def nothing_to_read(listing: Listing) -> UserError:
     )
 
 
+def listed_arrays(listing: Listing, names: Sequence[str], table: str | None) -> list[str]:
+    """The npy and npz files, if they are what the table names: each of them is then one image."""
+    files = [name for name in names if suffix_of(name) in (".npy", ".npz")]
+    tables = [table] if table else list(filter(is_declared, names))
+    if not files or not tables or len(find_images(listing)) > len(files):
+        return []
+    beginning = listing.read(tables[0], SEARCHED_BYTES)
+    return files if any(posixpath.basename(name).encode() in beginning for name in files[:100]) else []
+
+
+def read_folder(folder: Inventory) -> Reader | None:
+    return read_held_out(folder) if folder.held_out else read_training(folder)
+
+
 def choose_reader(
     listing: Listing, table: str | None, flags: DataConfig, held_out: bool, unused: dict[str, str]
 ) -> Reader | None:
     images = find_images(listing)
-    are_images = set(images)
+    partners = []
+    if flags.conditioning_image_column:
+        arrays_too = [*images, *(name for name in listing.files if suffix_of(name) == ".npy")]
+        partners = partner_files(arrays_too, flags.conditioning_image_column)
+    are_images = {*images, *partners}
     others = [name for name in listing.files if name not in are_images]
+    if partners:
+        are_partners = set(partners)
+        images = [name for name in images if name not in are_partners]
+        unused |= dict.fromkeys(partners, BESIDE_DATA)
     for name in others:
         if packed_kind(name) or suffix_of(name) in (".zip", ".npy"):
             unused[name] = BESIDE_DATA
@@ -190,6 +226,8 @@ def choose_reader(
     unused |= dict.fromkeys(find_caches(listing, images, flags), litter.CACHES)
     others = [name for name in others if unused.get(name) != litter.CACHES]
 
+    if listed := listed_arrays(listing, others, table):
+        return read_folder(Inventory(listing, [*images, *listed], partners, table, flags, held_out, unused))
     packed = {} if table else find_packed(listing, others, images, flags)
     npy_files = [name for name in others if suffix_of(name) == ".npy"]
     if npy_files and not packed and len(images) <= ILLUSTRATIONS:
@@ -205,8 +243,7 @@ def choose_reader(
         return read_packed(listing, kind, names, flags, held_out, unused)
     if not images:
         raise nothing_to_read(listing)
-    folder = Inventory(listing, images, table, flags, held_out, unused)
-    return read_held_out(folder) if held_out else read_training(folder)
+    return read_folder(Inventory(listing, images, partners, table, flags, held_out, unused))
 
 
 def recognise(listing: Listing, table: str | None, flags: DataConfig, held_out: bool) -> Reader | None:

@@ -11,6 +11,9 @@ HOT_PIXELS = 6  # an image may have this many wild values at each end, and one m
 HOT_MARGIN = 0.25  # a value is wild when it lies further out than this share of the others' range
 FULL_DEPTH = 65535
 BLOCK_VALUES = 1 << 20
+NARROW_SHARE = 1 / 8  # of a scale: a band that spans less would look flat on it
+STEP_SAMPLE = 1 << 16
+NOT_NUMBERS = "has pixels that are not numbers"
 
 NumberKind: TypeAlias = Literal["integer", "float"]
 
@@ -23,9 +26,7 @@ class Levels(NamedTuple):
 # A set that mixes integer and float images has levels for each, since their units have nothing in common.
 SetLevels: TypeAlias = Mapping[NumberKind, Levels]
 
-
-class UnknownLevels(Exception):
-    """A deep image turned up in a set that has not been measured for its kind of number."""
+EIGHT_BIT_LEVELS = (Levels(0, 1), Levels(-1, 1), Levels(0, 255))  # in which people keep 8-bit pictures as arrays
 
 
 class Extent(NamedTuple):
@@ -41,9 +42,15 @@ class Extent(NamedTuple):
         low, high, lowest, highest = zip(*extents, strict=True)
         return cls(min(low), max(high), min(lowest), max(highest))
 
+    @property
+    def ends(self) -> tuple[float, float]:
+        if self.low == self.high:  # the few values that differ are all there is to see
+            return self.lowest, self.highest
+        return self.low, self.high
 
-def number_kind(pixels: np.ndarray) -> NumberKind:
-    return "float" if pixels.dtype.kind in "bf" else "integer"
+
+def number_kind(dtype: np.dtype) -> NumberKind:
+    return "float" if dtype.kind in "bf" else "integer"
 
 
 def measure_block(values: np.ndarray) -> Extent | None:
@@ -62,12 +69,21 @@ def measure_block(values: np.ndarray) -> Extent | None:
     return Extent(float(low), float(high), float(darkest.min()), float(brightest.max()))
 
 
-def measure(stack: np.ndarray) -> list[Extent]:
-    """The extents of parts of a stack of images, which is never copied whole."""
+def measure(stack: np.ndarray) -> Extent | None:
+    """Of a stack of images, which is never copied whole."""
     step = max(1, BLOCK_VALUES // stack[0].size)
     blocks = (stack[start : start + step] for start in range(0, len(stack), step))
     extents = (measure_block(block.reshape(len(block), -1)) for block in blocks)
-    return [extent for extent in extents if extent is not None]
+    found = [extent for extent in extents if extent is not None]
+    return Extent.spanning(found) if found else None
+
+
+def whole_steps(stack: np.ndarray) -> set[Levels]:
+    """The usual levels with which 8 bits hold these values exactly, judged by a sample of them."""
+    values = stack.flat[:: stack.size // STEP_SAMPLE | 1].astype(np.float64)
+    values = values[np.isfinite(values)]
+    steps = {levels: (values - levels.black) * (255 / (levels.white - levels.black)) for levels in EIGHT_BIT_LEVELS}
+    return {levels for levels, scaled in steps.items() if (abs(scaled - scaled.round()) < 0.1).all()}
 
 
 def integer_levels(low: float, high: float) -> Levels:
@@ -93,29 +109,43 @@ def float_levels(low: float, high: float) -> Levels:
     return Levels(low, high)
 
 
-def choose_levels(kind: NumberKind, extents: Iterable[Extent]) -> Levels:
-    low, high, lowest, highest = Extent.spanning(list(extents) or [Extent(0, 1, 0, 1)])
-    if low == high:  # the few values that differ are all there is to see
-        low = lowest
-        high = highest
-    levels = integer_levels(low, high) if kind == "integer" else float_levels(low, high)
+def choose_levels(kind: NumberKind, extent: Extent) -> Levels:
+    """The range that such values usually have."""
+    levels = integer_levels(*extent.ends) if kind == "integer" else float_levels(*extent.ends)
+    return with_span(levels)
+
+
+def tight_levels(extent: Extent) -> Levels:
+    return with_span(Levels(*extent.ends))
+
+
+def with_span(levels: Levels) -> Levels:
     if levels.white <= levels.black:
-        return Levels(levels.black, levels.black + 1)
+        return Levels(levels.black, levels.black + max(1, abs(levels.black)))
     return levels
 
 
-def find_levels(pixels: np.ndarray, known: SetLevels | None) -> Levels:
-    """The set's levels for these pixels; with no set, their own."""
-    kind = number_kind(pixels)
-    if known is None:
-        return choose_levels(kind, measure(pixels[None]))
-    if kind not in known:
-        raise UnknownLevels(kind)
-    return known[kind]
+def is_narrow(extent: Extent, levels: Levels) -> bool:
+    low, high = extent.ends
+    return 0 < high - low < NARROW_SHARE * (levels.white - levels.black)
+
+
+def find_levels(pixels: np.ndarray, known: SetLevels) -> Levels:
+    """The set's levels for these pixels, or else their own."""
+    kind = number_kind(pixels.dtype)
+    return known.get(kind) or choose_levels(kind, measure(pixels[None]) or Extent(0, 1, 0, 1))
+
+
+def to_unit_range(pixels: np.ndarray, levels: Levels) -> np.ndarray:
+    """Not yet clipped. The subtraction is exact for any type, since black may be large beside the span."""
+    scaled = ((pixels - np.float64(levels.black)) / (levels.white - levels.black)).astype(np.float32)
+    if not np.isfinite(scaled).all():
+        raise UserError(NOT_NUMBERS)
+    return scaled
 
 
 def to_eight_bits(pixels: np.ndarray, levels: Levels) -> np.ndarray:
     scaled = (pixels.astype(np.float32) - levels.black) * (255 / (levels.white - levels.black))
     if not np.isfinite(scaled).all():
-        raise UserError("has pixels that are not numbers")
+        raise UserError(NOT_NUMBERS)
     return scaled.round().clip(0, 255).astype(np.uint8)

@@ -10,7 +10,7 @@ from typing import IO
 
 from ..errors import UserError
 from .damage import DAMAGE, reading
-from .records import Record, ZipMember, ZippedFile, natural_order, normal
+from .records import ImageSource, Record, ZipMember, ZippedFile, natural_order, normal
 
 SYSTEM_LITTER = {
     *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"),
@@ -26,6 +26,7 @@ class Listing:
     files: list[str]  # relative, with forward slashes, in natural order
     stamp: str  # changes whenever any file does
     members: dict[str, ZipMember] = field(default_factory=dict)  # those of the files that lie in an archive
+    sibling: "Listing | None" = None  # the folder of conditioning images, where it lies beside this one
 
     def open(self, name: str) -> IO[bytes]:
         if member := self.members.get(name):
@@ -138,22 +139,27 @@ def with_zips_opened(listing: Listing, zips: Sequence[str]) -> Listing:
         members |= {prefix + inner: member for inner, member in zip_members(listing.root / name).items()}
     files = {*listing.files, *members} - set(zips)
     ordered = sorted(files, key=lambda name: [natural_order(part) for part in normal(name).split("/")])
-    return Listing(listing.root, ordered, listing.stamp, members)
+    return Listing(listing.root, ordered, listing.stamp, members, listing.sibling)
+
+
+def unzipped(image: ImageSource | None) -> ImageSource | None:
+    """Small files are unpacked here, which spares every worker the index of an archive that holds millions of them."""
+    if not isinstance(image, ZipMember):
+        return image
+    if image.info.file_size > MAX_ZIPPED_IMAGE_BYTES:
+        raise UserError(f"unpacks to over the limit of {MAX_ZIPPED_IMAGE_BYTES:,} bytes")
+    if image.info.file_size > LARGE_MEMBER_BYTES:
+        return ZippedFile(str(image.archive.filename), image.info.filename)
+    return image.archive.read(image.info)
 
 
 def unzip(record: Record) -> Record:
-    """A record that can be sent to a worker.
-
-    Small files are unpacked here, which spares every worker the index of an archive that holds millions of them.
-    """
-    member = record.image
-    if not isinstance(member, ZipMember):
+    """A record that can be sent to a worker."""
+    if not (isinstance(record.image, ZipMember) or isinstance(record.control, ZipMember)):
         return record
-    if member.info.file_size > MAX_ZIPPED_IMAGE_BYTES:
-        return Record(record.source, problem=f"unpacks to over the limit of {MAX_ZIPPED_IMAGE_BYTES:,} bytes")
-    if member.info.file_size > LARGE_MEMBER_BYTES:
-        return record._replace(image=ZippedFile(str(member.archive.filename), member.info.filename))
     try:
-        return record._replace(image=member.archive.read(member.info))
+        return record._replace(image=unzipped(record.image), control=unzipped(record.control))
+    except UserError as error:
+        return Record(record.source, problem=str(error))
     except DAMAGE as error:
         return Record(record.source, problem=f"cannot be unpacked: {error}")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Union
 
@@ -14,8 +15,9 @@ from ..errors import UserError
 from ..storage import digest_values, discard
 from .build import build_cache
 from .cache import Dataset
+from .formats import OWN_FORMATS, Formats
 from .images import check_background
-from .layouts import list_data, recognise
+from .layouts import add_sibling, list_data, recognise
 from .readers import named
 from .readers.memory import open_memory
 from .records import Reader
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     import torch
 
 BUNDLED_DIGITS = Path(__file__).with_name("digits.npz")
-CACHE_VERSION = 2  # raise it whenever the same files would give other samples
+CACHE_VERSION = 3  # raise it whenever the same files would give other samples
 ALWAYS_SKIPPABLE = 5
 MEMORY = "memory"
 MEMORY_CACHES = 6
@@ -78,6 +80,8 @@ def locate(data: DataSource | None, flags: DataConfig, held_out: bool) -> Locate
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
         listing, table = list_data(path)
+        if flags.conditioning_image_column:
+            add_sibling(listing, flags.conditioning_image_column)
         return Located(str(path.resolve()), listing.stamp, lambda: recognise(listing, table, flags, held_out))
     source = open_memory(data, flags, held_out)
     if source is None:
@@ -109,21 +113,36 @@ def open_or_build(folder: Path, family: str, build: Callable[[], bool]) -> Datas
         return Dataset.open(folder)
 
 
+def with_formats(flags: DataConfig, formats: Formats) -> DataConfig:
+    attributes = flags.attributes or dict.fromkeys(formats.attribute_kinds)
+    kinds = {name: kind or formats.attribute_kinds.get(name) for name, kind in attributes.items()}
+    columns = [f"{name}:{kind}" if kind else name for name, kind in kinds.items()]
+    return replace(flags, channels=formats.image.channels or flags.channels, attribute_columns=columns)
+
+
 def load_split(
-    path: DataSource | None, flags: DataConfig, held_out: bool, limit: int = 64, multiple: int = 1
+    path: DataSource | None,
+    flags: DataConfig,
+    held_out: bool,
+    limit: int = 64,
+    multiple: int = 1,
+    formats: Formats = OWN_FORMATS,
 ) -> Dataset | None:
     """Open the cache, building it first if the data or the preprocessing have changed.
 
     Without --resolution, the size is at most about `limit` squared, and its sides are multiples of `multiple`.
+    `formats` are those of the model or the training split that the data must suit.
     """
+    flags = with_formats(flags, formats)
     root = cache_root(flags) / "images"
     refuse_inside(path, root, "--cache_dir")
     check_background(flags.background)
     located = locate(path, flags, held_out)
     columns = flags.image_column, flags.caption_column, flags.label_column
+    extras = flags.attribute_columns, flags.conditioning_image_column, flags.instance_prompt
     size = flags.resolution or (limit, multiple)
     framing = size, flags.channels, flags.center_crop, flags.background, flags.image_interpolation_mode
-    key = digest_values(CACHE_VERSION, located.origin, held_out, columns, framing)
+    key = digest_values(CACHE_VERSION, located.origin, held_out, columns, extras, framing, asdict(formats))
     if located.origin is None:  # nothing says which earlier data this replaces, so the latest few are kept
         family = MEMORY
         folder = root / f"{family}-{digest_values(key, located.stamp)}"
@@ -141,7 +160,7 @@ def load_split(
                 return reader
             return locate(path, flags, held_out=False).read() or reader
 
-        build_cache(folder, reader, training, flags, limit, multiple)
+        build_cache(folder, reader, training, flags, formats, limit, multiple)
         return True
 
     for _ in range(BUILD_ATTEMPTS):
@@ -172,6 +191,9 @@ def skip_report(data: Dataset, most: int | None = 20) -> str:
 def check_usable(data: Dataset, flags: DataConfig) -> None:
     if not len(data):
         raise UserError(f"{skip_report(data)}\nNo sample is usable.")
+    for name in data.attribute_kinds:
+        if not any(name in row for row in data.attributes):
+            raise UserError(f"The attribute {name!r} is empty for every image; leave it out of --attribute_columns.")
     total = len(data) + len(data.skipped)
     allowed = flags.max_skipped * total
     if flags.max_skipped:
@@ -181,9 +203,11 @@ def check_usable(data: Dataset, flags: DataConfig) -> None:
         raise UserError(f"{skip_report(data)}\nThat is too many. {remedy}")
 
 
-def load(path: DataSource | None, flags: DataConfig, limit: int = 64, multiple: int = 1) -> Dataset:
+def load(
+    path: DataSource | None, flags: DataConfig, limit: int = 64, multiple: int = 1, formats: Formats = OWN_FORMATS
+) -> Dataset:
     """The training split, with few enough faults to use."""
-    data = load_split(path, flags, held_out=False, limit=limit, multiple=multiple)
+    data = load_split(path, flags, held_out=False, limit=limit, multiple=multiple, formats=formats)
     assert data is not None
     check_usable(data, flags)
     return data

@@ -25,6 +25,7 @@ class ZippedFile(NamedTuple):
 
 # A path, an encoded file, or pixels. An array is (height, width, bands), at the depth that it was stored with.
 ImageSource: TypeAlias = str | ZipMember | ZippedFile | bytes | np.ndarray | Image.Image
+Cell: TypeAlias = str | tuple[str, ...] | None  # an attribute's value, before its column's kind is known
 
 
 class Record(NamedTuple):
@@ -35,6 +36,8 @@ class Record(NamedTuple):
     label: str | None = None
     caption: str | None = None
     problem: str | None = None
+    control: ImageSource | None = None
+    cells: tuple[Cell, ...] = ()  # in the order of --attribute_columns
 
 
 @dataclass
@@ -53,6 +56,10 @@ class Reader:
 def normal(text: str) -> str:
     """macOS stores names with their accents apart; they must equal the same names as typed."""
     return unicodedata.normalize("NFC", text)
+
+
+def tidy(text: str) -> str:
+    return " ".join(normal(text).split())
 
 
 def natural_order(name: str) -> tuple[list[int | str], str]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..hardware import free_memory
+from ..storage import Json
 from .draws import Draws, epoch_order
 from .fields import Batch, Choices, Field
 
@@ -79,6 +80,13 @@ class BatchSource:
         """Without end. The draws are for whatever else the step needs from chance."""
         stored = map(self.read, itertools.count(first_step)) if self.is_resident else self.prefetched(first_step)
         return map(self.decode, itertools.count(first_step), stored)
+
+    def state_dict(self) -> dict[str, Json]:
+        """Empty, since the step says it all."""
+        return {}
+
+    def load_state_dict(self, states: Sequence[Mapping[str, Json]]) -> None:
+        """`states` are those of all the processes that saved the run."""
 
     def batch(self, step: int) -> tuple[Batch, Draws]:
         return self.decode(step, self.read(step))

@@ -62,7 +62,7 @@ def test_streaming_gives_the_same_batches(monkeypatch):
 
 def test_a_cache_larger_than_memory_streams(tmp_path):
     count = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 2**20
-    with (tmp_path / "images.u8").open("wb") as file:
+    with (tmp_path / "images.raw").open("wb") as file:
         file.truncate(count * 2**20)  # sparse, so it takes no room
     data = Dataset(tmp_path, "", [count, 1024, 1024, 1], None, None, [], "")
     batches = BatchSource(

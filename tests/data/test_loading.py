@@ -19,8 +19,8 @@ from mmdit_diffusers.errors import UserError
 def test_the_cache_is_reused_until_a_file_or_the_preprocessing_changes(tmp_path):
     flags = {"cache_dir": tmp_path / "cache"}
     first = read(tmp_path / "data", FLAT, **flags)
-    built = (first.folder / "images.u8").stat().st_mtime_ns
-    assert (read(tmp_path / "data", **flags).folder / "images.u8").stat().st_mtime_ns == built
+    built = (first.folder / "images.raw").stat().st_mtime_ns
+    assert (read(tmp_path / "data", **flags).folder / "images.raw").stat().st_mtime_ns == built
 
     file = tmp_path / "data" / "00.png"
     status = file.stat()
@@ -31,7 +31,7 @@ def test_the_cache_is_reused_until_a_file_or_the_preprocessing_changes(tmp_path)
     assert not first.folder.exists() and np.array_equal(first.images[..., 0], PIXELS)  # a live run keeps its data
     assert read(tmp_path / "data", resolution=[4], **flags).shape == [12, 4, 4, 1]
 
-    os.truncate(second.folder / "images.u8", 10)
+    os.truncate(second.folder / "images.raw", 10)
     assert np.array_equal(read(tmp_path / "data", **flags).images[11, ..., 0], PIXELS[11])
 
 

@@ -10,32 +10,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...config.data import DataConfig
+from ...config.data import MAX_CHANNELS, DataConfig
 from ...errors import UserError
-from ..bands import MAX_BANDS, bands_last, check_bands
-from ..conditions import IMAGE_COLUMNS, Condition, find_column
+from ..bands import FEW_BANDS, bands_last
+from ..conditions import IMAGE_KEYS, Condition, Extras, find_column, free_columns
 from ..damage import as_text, reading
 from ..listing import Listing, suffix_of, without_suffix
 from ..records import Reader, Record
 from ..splits import HELD_OUT, SPLITS, TRAIN, choose_split, file_splits, pick_split
 
-IMAGE_KEYS = (*IMAGE_COLUMNS, "x", "data", "arr_0", "imgs")
 LABEL_KEYS = ("y", "arr_1", "targets")
 SPLIT_WORDS = "|".join(SPLITS)
 KEY = re.compile(f"(?:({SPLIT_WORDS})[-_])?(.*?)(?:[-_]({SPLIT_WORDS}))?", re.DOTALL)
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-ALPHA_SAMPLE = 1000
 
 
-def as_images(array: np.ndarray, where: str) -> np.ndarray:
+def as_images(array: np.ndarray, where: str, channels: int | None = None) -> np.ndarray:
     """(N, H, W, C)."""
     if not array.size or array.dtype.kind not in "buif" or array.ndim not in (3, 4):
         raise UserError(f"{where}: images must be numbers shaped (N, H, W) or (N, H, W, C), not {array.shape}.")
-    images = bands_last(array)
-    try:
-        check_bands(images[:: max(1, len(images) // ALPHA_SAMPLE)])
-    except UserError as error:
-        raise UserError(f"{where}, shaped {array.shape}, {error}.") from error
+    images = bands_last(array, channels)
+    if images.shape[3] > MAX_CHANNELS:
+        raise UserError(f"{where}, shaped {array.shape}, has more bands than the limit of {MAX_CHANNELS}.")
     return images
 
 
@@ -45,15 +41,20 @@ def is_one_hot(array: np.ndarray) -> bool:
     return bool((np.count_nonzero(array, axis=1) == 1).all() and (array.max(axis=1) == 1).all())
 
 
+def one_for_each(array: np.ndarray, count: int, column: str | None, where: str, most_axes: int = 4) -> np.ndarray:
+    if array.shape == (count, 1):
+        array = array[:, 0]
+    if array.shape[:1] != (count,) or array.ndim > most_axes:
+        shapes = f"{count} images but {column} of shape {array.shape}"
+        raise UserError(f"{where} has {shapes}; it needs one value for each image.")
+    return array
+
+
 def as_values(array: np.ndarray, count: int, condition: Condition, where: str) -> list[object]:
     if condition.label and is_one_hot(array):
         array = array.argmax(axis=1)
-    if array.shape == (count, 1):
-        array = array[:, 0]
-    has_several_captions = condition.caption and array.ndim == 2 and array.dtype.kind == "U"
-    if array.shape[:1] != (count,) or (array.ndim > 1 and not has_several_captions):
-        shapes = f"{count} images but {condition.column} of shape {array.shape}"
-        raise UserError(f"{where} has {shapes}; it needs one value for each image.")
+    may_be_several = condition.caption and array.dtype.kind == "U"
+    array = one_for_each(array, count, condition.column, where, most_axes=2 if may_be_several else 1)
     return [as_text(value, where) if isinstance(value, bytes) else value for value in array.tolist()]
 
 
@@ -62,24 +63,37 @@ class Stack(NamedTuple):
     images: np.ndarray  # (N, H, W, C)
     condition: Condition
     values: Sequence[object]
+    extras: Extras
+    columns: Mapping[str, np.ndarray]  # of the extras
 
     @classmethod
     def of(cls, name: str, array: np.ndarray, columns: Mapping[str, np.ndarray], flags: DataConfig) -> "Stack":
-        images = as_images(array, name)
+        images = as_images(array, name, flags.channels)
+        extras = Extras.among(list(columns), flags, name)
+        further = {column: one_for_each(columns[column], len(images), column, name) for column in extras.columns}
+        if extras.control:
+            further[extras.control] = as_images(columns[extras.control], f"{name}, {extras.control}")
+        values: Sequence[object] = [None] * len(images)
         if flags.label_column == "folder" and "folder" not in columns:  # one file for each class
-            label = posixpath.basename(without_suffix(name))
-            return cls(name, images, Condition(label="folder"), [label] * len(images))
-        condition = Condition.among(list(columns), flags, name)
-        if condition.column is None:
-            return cls(name, images, condition, [None] * len(images))
-        return cls(name, images, condition, as_values(columns[condition.column], len(images), condition, name))
+            condition = Condition(label="folder")
+            values = [posixpath.basename(without_suffix(name))] * len(images)
+        else:
+            condition = Condition.among(list(columns), flags, name)
+            if condition.column:
+                values = as_values(columns[condition.column], len(images), condition, name)
+        return cls(name, images, condition, values, extras, further)
+
+    def records(self) -> Iterator[Record]:
+        for index, (image, value) in enumerate(zip(self.images, self.values, strict=True)):
+            row = {column: values[index] for column, values in self.columns.items()}
+            records = self.condition.records(f"{self.name}#{index}", image, value)
+            yield from self.extras.add_to(records, row, row.get(self.extras.control or ""))
 
 
 def stack_reader(layout: str, stacks: Sequence[Stack], class_names: Sequence[str] | None = None) -> Reader:
     def records() -> Iterator[Record]:
         for stack in stacks:
-            for index, (image, value) in enumerate(zip(stack.images, stack.values, strict=True)):
-                yield from stack.condition.records(f"{stack.name}#{index}", image, value)
+            yield from stack.records()
 
     arrays = [stack.images for stack in stacks]
     label_column = stacks[0].condition.label
@@ -109,15 +123,18 @@ def sort_keys(keys: Sequence[str], flags: DataConfig, held_out: bool, where: str
         splits[key], bare[key] = parse_key(key)
     wanted = choose_split(splits.values(), held_out)
     chosen = {bare[key]: key for key in keys if splits[key] in (wanted, None)}
-    image = find_column(list(chosen), flags.image_column, IMAGE_KEYS, "--image_column", where)
-    columns = {"label" if name in LABEL_KEYS else name: key for name, key in chosen.items() if name != image}
+    free = free_columns(list(chosen), flags)
+    image = find_column(free, flags.image_column, IMAGE_KEYS, "--image_column", where)
+    labels = set(LABEL_KEYS).intersection(free)
+    columns = {"label" if name in labels else name: key for name, key in chosen.items() if name != image}
     return Keys(chosen.get(image or ""), columns, has_splits=wanted is not None and wanted in splits.values())
 
 
 def needed_columns(keys: Keys, flags: DataConfig, where: str) -> list[str]:
+    columns = Extras.among(list(keys.columns), flags, where).columns
     if flags.label_column == "folder" and "folder" not in keys.columns:
-        return []
-    return list(filter(None, Condition.among(list(keys.columns), flags, where)))
+        return columns
+    return [*columns, *filter(None, [Condition.among(list(keys.columns), flags, where).column])]
 
 
 def holds_images(listing: Listing, name: str, flags: DataConfig) -> bool:
@@ -156,7 +173,7 @@ def is_one_image(shape: tuple[int, ...]) -> bool:
         return shape[1] != 28 * 28 and max(shape) <= 8 * min(shape)
     if len(shape) != 3:
         return False
-    return shape[0] in (1, 3) or shape[2] <= 4 or (shape[2] <= MAX_BANDS and shape[2] < min(shape[:2]))
+    return shape[0] in (1, 3) or shape[2] <= 4 or (shape[2] <= FEW_BANDS and shape[2] < min(shape[:2]))
 
 
 def named_arrays(names: Sequence[str]) -> dict[str, str]:
@@ -167,7 +184,12 @@ def are_single_images(listing: Listing, names: Sequence[str], flags: DataConfig)
     keys = named_arrays(names)
     if len(names) < 2 or flags.image_column in keys or any(parse_key(key)[1] in IMAGE_KEYS for key in keys):
         return False
-    return all(is_one_image(load_npy(listing, name).shape) for name in names[:8])
+    shapes = [load_npy(listing, name).shape for name in names[:8]]
+    if len(names) > FEW_BANDS or flags.channels:  # many short stacks, all of one length, are bands
+        lengths = {shape[0] if len(shape) == 3 else 0 for shape in shapes}
+        if lengths == {flags.channels} or (len(lengths) == 1 and len(names) > FEW_BANDS >= min(lengths) > 0):
+            return True
+    return all(map(is_one_image, shapes))
 
 
 def is_long_stack(listing: Listing, name: str, least: int) -> bool:

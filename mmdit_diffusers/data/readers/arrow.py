@@ -2,12 +2,13 @@
 
 import json
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...config.data import DataConfig
 from ...errors import UserError, require
-from ..conditions import IMAGE_COLUMNS, Condition, find_column
+from ...storage import Json
+from ..conditions import IMAGE_COLUMNS, Condition, Extras, find_column, free_columns
 from ..damage import reading
 from ..listing import Listing
 from ..records import Reader, Record
@@ -20,41 +21,62 @@ BATCH_ROWS = 64
 DOWNLOAD_COLUMNS = ("status", "error_message")  # img2dataset keeps a row for each download that failed
 
 
+def class_names_of(feature: Mapping[str, Json]) -> list[str] | None:
+    """Of a `ClassLabel`, or of a list of them."""
+    return feature.get("feature", feature).get("names")
+
+
+def named(value: object, names: Sequence[str] | None) -> object:
+    if isinstance(value, list):
+        return [named(item, names) for item in value]
+    if names and isinstance(value, int):
+        return names[value] if 0 <= value < len(names) else None
+    return value
+
+
+def embedded_file(value: object) -> bytes | None:
+    if isinstance(value, dict):
+        value = value.get("bytes")
+    return value if isinstance(value, bytes) else None
+
+
 class ArrowColumns:
     """The image and condition columns of a table, found from its schema."""
 
     def __init__(self, schema: "pyarrow.Schema", flags: DataConfig, where: str) -> None:
         info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
         features = {name: kind for name, kind in info.get("features", {}).items() if isinstance(kind, dict)}
+        self.extras = Extras.among(schema.names, flags, where)
+        free = free_columns(schema.names, flags)
         typed = [name for name, kind in features.items() if kind.get("_type") == "Image"]
-        image = find_column(schema.names, flags.image_column, [*IMAGE_COLUMNS, *typed, "webp"], "--image_column", where)
+        image = find_column(free, flags.image_column, [*IMAGE_COLUMNS, *typed, "webp"], "--image_column", where)
         if image is None:
-            raise UserError(f"{where}: name the images among {', '.join(schema.names)} with --image_column.")
+            raise UserError(f"{where}: name the images among {', '.join(free)} with --image_column.")
         self.image = image
         self.condition = Condition.among(schema.names, flags, where)
-        classes = [name for name, kind in features.items() if kind.get("_type") == "ClassLabel"]
-        if classes and self.condition.column is None and not flags.unconditional:
+        classes = [name for name in free if features.get(name, {}).get("_type") == "ClassLabel"]
+        if classes and self.condition.column is None and flags.guesses_a_condition:
             raise UserError(f"{where}: choose among {', '.join(classes)} with --label_column.")
-        self.class_names: list[str] | None = features.get(self.condition.label, {}).get("names")
+        self.wanted = [image, *filter(None, [self.condition.column]), *self.extras.columns]
+        self.names = {column: class_names_of(features.get(column, {})) for column in self.wanted}
+        self.class_names = self.names.get(self.condition.label or "")
         self.label_column = None if self.class_names else self.condition.label
-        self.wanted = [image, *filter(None, self.condition)]
         self.lists_failures = set(DOWNLOAD_COLUMNS) <= set(schema.names)
 
+    def row_records(self, source: str, row: Mapping[str, object]) -> list[Record]:
+        if row[self.image] is None and self.lists_failures:
+            return []
+        image = embedded_file(row[self.image])
+        if image is None:
+            return [Record(source, problem=f"has no image file embedded in {self.image!r}")]
+        row = {column: named(row.get(column), names) for column, names in self.names.items()}
+        records = self.condition.records(source, image, row.get(self.condition.column or ""))
+        return self.extras.add_to(records, row, embedded_file(row.get(self.extras.control or "")))
+
     def records(self, name: str, batches: Iterable["pyarrow.RecordBatch"]) -> Iterator[Record]:
-        names = dict(enumerate(self.class_names or []))
         rows = (row for batch in batches for row in batch.to_pylist())
         for index, row in enumerate(rows):
-            source = f"{name}#{index}"
-            image = row[self.image]
-            if image is None and self.lists_failures:
-                continue
-            if isinstance(image, dict):
-                image = image.get("bytes")
-            if not isinstance(image, bytes):
-                yield Record(source, problem=f"has no image file embedded in {self.image!r}")
-                continue
-            value = row.get(self.condition.column)
-            yield from self.condition.records(source, image, names.get(value) if names else value)
+            yield from self.row_records(f"{name}#{index}", row)
 
 
 def embeds_images(listing: Listing, name: str) -> bool:

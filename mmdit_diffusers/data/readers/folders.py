@@ -11,6 +11,7 @@ from ..conditions import Condition, MissingColumn, plain, refuse_measurements
 from ..listing import suffix_of
 from ..records import Reader, Record
 from ..splits import BESIDE_SPLITS, HELD_OUT, TRAIN, parse_split
+from .folder_extras import with_extras
 from .inventory import NOT_LISTED, Inventory
 from .sidecars import CAPTION_SUFFIXES, are_boxes, read_caption, read_fields
 from .table_records import Reading, choose_readings, meaningful_columns, table_records
@@ -30,7 +31,8 @@ def class_folders(paths: Mapping[str, str]) -> dict[str, str]:
     return {name: path[start:].partition("/")[0] for name, path in paths.items() if "/" in path[start:]}
 
 
-def loose_reader(layout: str, records: list[Record], label_column: str | None = None) -> Reader:
+def loose_reader(folder: Inventory, layout: str, records: list[Record], label_column: str | None = None) -> Reader:
+    records = with_extras(folder, records)
     if label_column:  # known already, so there is no need to decode everything first
         labels = [record.label for record in records if record.label]
         refuse_measurements(set(labels), len(labels), label_column)
@@ -38,6 +40,8 @@ def loose_reader(layout: str, records: list[Record], label_column: str | None = 
 
 
 def folder_classes(folder: Inventory, images: Sequence[str]) -> dict[str, str]:
+    if folder.flags.instance_prompt:
+        return {}
     if folder.held_out and folder.places[images[0]].path == images[0]:  # they lie among the training images
         among_all = class_folders({name: name for name, place in folder.places.items() if place.path == name})
         if len(set(among_all.values())) > 1:
@@ -50,6 +54,8 @@ def folder_classes(folder: Inventory, images: Sequence[str]) -> dict[str, str]:
         first = folder.places[images[0]]
         was_in_split_folder = first.path != images[0]
         has_siblings = folder.has_masks or len(images) < len(folder.places)
+        if (folder.flags.has_extras or folder.listed_partners) and not folder.held_out:
+            return {}  # images/ beside its table or its conditioning images
         if not was_in_split_folder and (has_siblings or parse_split(classes[images[0]]).is_plain):
             return {}  # a lone split, or images/ beside masks/ or test/
     counted = set(map(posixpath.basename, litter.counted_shards(folder.listing.files)))
@@ -94,7 +100,7 @@ def from_tables(
     folder.use([reading.table.file for reading in readings])
     first = readings[0]
     label_column = None if first.by_folder or first.columns else first.condition.label
-    return loose_reader(posixpath.basename(first.table.file).lower(), records, label_column)
+    return loose_reader(folder, posixpath.basename(first.table.file).lower(), records, label_column)
 
 
 def from_json_sidecars(folder: Inventory, images: Sequence[str]) -> Reader | None:
@@ -112,19 +118,24 @@ def from_json_sidecars(folder: Inventory, images: Sequence[str]) -> Reader | Non
         if name in folder.fields:
             value = read_fields(folder.listing, folder.fields[name]).get(condition.column)
             records += condition.records(name, folder.listing.image(name), value)
+        elif condition.default_caption:
+            records += condition.records(name, folder.listing.image(name), None)
         else:
             records.append(Record(name, problem="has no .json file, though other images do"))
     folder.use([folder.fields[name] for name in described])
-    return loose_reader("sidecar JSON", records, condition.label)
+    return loose_reader(folder, "sidecar JSON", records, condition.label)
 
 
-def from_sidecars(folder: Inventory, images: Sequence[str], captions: Mapping[str, str]) -> Reader:
-    condition = Condition(caption="text")
+def from_sidecars(
+    folder: Inventory, images: Sequence[str], captions: Mapping[str, str], condition: Condition
+) -> Reader:
     records = []
     for name in images:
         if name in captions:
             caption = read_caption(folder.listing, captions[name])
             records.append(condition.record(name, folder.listing.image(name), caption))
+        elif condition.default_caption:
+            records += condition.records(name, folder.listing.image(name), None)
         else:
             records.append(Record(name, problem="has no .txt or .caption file, though other images do"))
     folder.use(captions.values())
@@ -137,7 +148,7 @@ def from_sidecars(folder: Inventory, images: Sequence[str], captions: Mapping[st
     ]
     records += [Record(name, problem="is a caption without an image of its own") for name in orphans]
     folder.use(orphans)
-    return loose_reader("sidecar captions", records)
+    return loose_reader(folder, "sidecar captions", records)
 
 
 def from_classes(folder: Inventory, images: Sequence[str], classes: Mapping[str, str]) -> Reader:
@@ -148,7 +159,7 @@ def from_classes(folder: Inventory, images: Sequence[str], classes: Mapping[str,
             records.append(condition.record(name, folder.listing.image(name), classes[name]))
         else:
             records.append(Record(name, problem="lies outside the class folders"))
-    return loose_reader("class folders", records)
+    return loose_reader(folder, "class folders", records)
 
 
 def read_split(folder: Inventory, images: Sequence[str], split: str) -> Reader:
@@ -170,10 +181,11 @@ def read_split(folder: Inventory, images: Sequence[str], split: str) -> Reader:
         return reader
     condition = Condition.among(columns, folder.flags, str(folder.listing.root))
     if condition.caption:
-        return from_sidecars(folder, images, captions)
+        return from_sidecars(folder, images, captions, condition)
     if condition.label:
         return from_classes(folder, images, classes)
-    return loose_reader("flat folder", [Record(name, folder.listing.image(name)) for name in images])
+    records = [Record(name, folder.listing.image(name), caption=condition.default_caption) for name in images]
+    return loose_reader(folder, "flat folder", records)
 
 
 def read_training(folder: Inventory) -> Reader:

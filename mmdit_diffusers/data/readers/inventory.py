@@ -12,21 +12,24 @@ from ..splits import TRAIN, Place, place_images, split_named
 from .names import ImageIndex
 from .sidecars import CAPTION_SUFFIXES, find_sidecars
 from .table_files import TABLE_SUFFIXES, is_declared, is_meant_as_table
-from .tables import Table, read_tables
+from .tables import Table, cell, read_tables
 
 NOT_LISTED = "not listed in the table"
 OTHER_TABLE = "a table that the model does not follow; give it as the data, or name a column of it"
 NO_TABLE = "names none of the images, or too few"
+CONTROLS = "conditioning images; follow them with --conditioning_image_column"
+NO_PICTURE = "conditioning images of no picture that is trained on"
 OTHER_SIDECARS = "about single images, but not what the model follows"
 
 
 class Inventory:
-    """`unused` loses the files that are used, and gains reasons."""
+    """`partners` are named as conditioning images. `unused` loses the files that are used, and gains reasons."""
 
     def __init__(
         self,
         listing: Listing,
         images: Sequence[str],
+        partners: Sequence[str],
         given_table: str | None,
         flags: DataConfig,
         held_out: bool,
@@ -36,6 +39,8 @@ class Inventory:
         self.flags = flags
         self.held_out = held_out
         self.unused = unused
+        self.partners = partners
+        self.leave_out(partners, NO_PICTURE)
         self.captions = find_sidecars(listing.files, images, CAPTION_SUFFIXES)
         self.fields = find_sidecars(listing.files, images, (".json",))
         self.leave_out([*self.captions.values(), *self.fields.values()], OTHER_SIDECARS)
@@ -47,6 +52,12 @@ class Inventory:
         if self.folders_are_classes:
             self.tables = []
             masks = set()
+        self.listed_partners = self.find_listed_partners(images)
+        if self.listed_partners:
+            controls = {file for files in self.listed_partners.values() for file in files}
+            controls -= {image for table in self.tables for image in table.images}
+            self.leave_out(sorted(controls), NO_PICTURE if flags.conditioning_image_column else CONTROLS)
+            images = [name for name in images if name not in controls]
         listed = {image for table in self.tables if table.is_certain for image in table.images}
         masks -= listed
         self.leave_out([name for name in images if name in masks], litter.MASKS)
@@ -108,6 +119,27 @@ class Inventory:
             self.unused[name] = OTHER_TABLE if found else NO_TABLE
             tables += found
         return tables
+
+    def find_listed_partners(self, images: Sequence[str]) -> dict[str, list[str]] | None:
+        """The conditioning images that each image's rows may mean; None if no table has such a column."""
+        tables = [table for table in self.tables if table.control_column]
+        if not tables:
+            return None
+        arrays = [name for name in self.listing.files if suffix_of(name) == ".npy"]
+        index = ImageIndex(self.listing.root.as_posix(), list(dict.fromkeys([*images, *self.partners, *arrays])), ())
+        partners: dict[str, list[str]] = {}
+        for table in tables:
+            folder = posixpath.dirname(table.file)
+            for entry in table.entries:
+                typed = cell(entry.row, table.control_column or "")
+                if not typed or len(entry.images) != 1:
+                    continue
+                [image] = entry.images
+                exact = index.at_path(typed, folder)
+                files = [exact] if exact else index.find(typed, folder, entry.split, [table.control_column])
+                others = [file for file in files if file != image] or files
+                partners[image] = list(dict.fromkeys([*partners.get(image, []), *others]))
+        return partners
 
     def place(self, images: Sequence[str]) -> dict[str, Place]:
         """Folders mark the splits, and tables may hold out more."""

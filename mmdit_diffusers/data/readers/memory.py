@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,23 @@ from PIL import Image
 from ...config.data import DataConfig
 from ...errors import UserError
 from ...storage import digest_values
-from ..bands import band_problem, bands_last, looks_like_alpha
-from ..conditions import IMAGE_COLUMNS, Condition, MissingColumn, are_captions, find_column, undecided
+from ..bands import bands_last
+from ..conditions import (
+    IMAGE_COLUMNS,
+    Condition,
+    Extras,
+    MissingColumn,
+    are_captions,
+    find_column,
+    free_columns,
+    undecided,
+)
+from ..decoding import check_size
 from ..levels import Levels, to_eight_bits
 from ..records import Reader, Record
 from ..splits import pick_split, split_named
 from .arrays import is_one_hot
+from .arrow import named
 
 WHERE = "data"
 ACCEPTED = (
@@ -60,6 +71,11 @@ def to_numpy(value: Any) -> Any:
     return tensor.numpy()
 
 
+def to_plain(value: object) -> object:
+    value = to_numpy(value)
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
 def to_python(value: object) -> object:
     value = to_numpy(value)
     if not isinstance(value, np.ndarray | np.generic):
@@ -81,7 +97,7 @@ def as_row(item: object) -> Row:
     return {"image": item}
 
 
-def as_pixels(value: object, source: str) -> np.ndarray:
+def as_pixels(value: object, source: str, channels: int | None) -> np.ndarray:
     """(height, width, bands), in the values that it came with."""
     try:
         pixels = np.asarray(to_numpy(value))
@@ -94,9 +110,11 @@ def as_pixels(value: object, source: str) -> np.ndarray:
         )
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and is_instance(value, "torch", "Tensor"):
         return pixels.transpose(1, 2, 0)
-    pixels = bands_last(pixels[None])[0]
-    if pixels.shape[2] not in (1, 3, 4):
-        raise UserError(f"{source} {band_problem(pixels.shape[2])}.")
+    pixels = bands_last(pixels[None], channels)[0]
+    try:
+        check_size(*pixels.shape)
+    except UserError as error:
+        raise UserError(f"{source} {error}.") from error
     return pixels
 
 
@@ -114,7 +132,7 @@ def jpeg_file(image: Image.Image) -> bytes | None:
     return None
 
 
-def as_image(value: object, source: str) -> bytes | np.ndarray | Image.Image:
+def as_image(value: object, source: str, channels: int | None = None) -> bytes | np.ndarray | Image.Image:
     if isinstance(value, Mapping):  # how `datasets` stores an image
         value = value.get("bytes") or value.get("path")
     if isinstance(value, str | os.PathLike):
@@ -123,7 +141,7 @@ def as_image(value: object, source: str) -> bytes | np.ndarray | Image.Image:
         return value
     if isinstance(value, Image.Image):
         return jpeg_file(value) or value.copy()
-    return as_pixels(value, source)
+    return as_pixels(value, source, channels)
 
 
 def column_rows(columns: Mapping[Any, Any]) -> Rows:
@@ -150,7 +168,8 @@ def items_of(data: Any) -> Iterable[object]:
 def hugging_face_rows(data: Any) -> Rows:
     datasets = sys.modules["datasets"]
     features = data.features or {}
-    class_names = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
+    items = {name: getattr(kind, "feature", kind) for name, kind in features.items()}  # of a list, too
+    class_names = {name: kind.names for name, kind in items.items() if isinstance(kind, datasets.ClassLabel)}
     images = [name for name, kind in features.items() if isinstance(kind, datasets.Image)]
     if isinstance(data, datasets.Dataset) and data.format["type"] != "custom":  # a transform expects decoded images
         data = data.with_format(None)
@@ -236,7 +255,9 @@ class MemorySource:
         first = next(iter(rows), None)
         if first is None:
             raise UserError(f"{WHERE} holds no images.")
-        columns = list(first)
+        self.channels = flags.channels
+        self.extras = Extras.among(list(first), flags, WHERE)
+        columns = free_columns(list(first), flags)
         usual = [*IMAGE_COLUMNS, *rows.image_columns, "pixel_values", "x"]
         image_column = find_column(columns, flags.image_column, usual, "--image_column", WHERE)
         if image_column is None:
@@ -246,62 +267,68 @@ class MemorySource:
         self.column = self.condition.column
         self.from_torch = rows.from_torch or is_instance(first[image_column], "torch", "Tensor")
         self.class_names = rows.class_names.get(self.condition.label or "") or None
-        self.survey(guess_kind=self.column == TARGET and not (flags.label_column or flags.caption_column))
+        content, values = self.survey()
+        is_undecided = self.column == TARGET and not (flags.label_column or flags.caption_column or self.class_names)
+        if is_undecided and are_captions(values):
+            self.condition = self.condition._replace(label=None, caption=TARGET)
+        if self.condition.default_caption:
+            self.condition = self.condition._replace(label=None)
+        self.stamp = digest_values(content, self.condition, self.class_names, self.from_torch)
 
     def choose_condition(self, columns: Sequence[str], flags: DataConfig) -> Condition:
         if list(columns) in ([TARGET], ["y"]) and not flags.unconditional:
-            return Condition(caption=columns[0]) if flags.caption_column else Condition(label=columns[0])
+            default = Condition.among([], replace(flags, label_column=None, caption_column=None), WHERE)
+            return default._replace(caption=columns[0]) if flags.caption_column else default._replace(label=columns[0])
         condition = Condition.among(columns, flags, WHERE)
-        if columns and not any(condition) and not flags.unconditional:
+        if columns and condition.column is None and flags.guesses_a_condition:
             raise undecided(WHERE, columns)
         return condition
 
+    def sample(self, source: str, row: Row) -> Record:
+        """Without its class or caption."""
+        if row.get(self.image_column) is None:
+            return Record(source, problem="has no image")
+        control = row.get(self.extras.control or "")
+        try:
+            record = Record(source, as_image(row[self.image_column], source, self.channels))
+            control_image = None if control is None else as_image(control, source)
+        except OSError as error:
+            return Record(source, problem=f"cannot be read: {error}")
+        names = self.rows.class_names
+        cells = {name: named(to_plain(row.get(name)), names.get(name)) for name in self.extras.attributes}
+        return self.extras.add_to([record], cells, control_image)[0]
+
     def samples(self) -> Iterator[tuple[Record, object]]:
         for index, row in enumerate(self.rows):
-            source = f"{WHERE}#{index}"
-            value = to_python(row.get(self.column or ""))
-            if row.get(self.image_column) is None:
-                yield Record(source, problem="has no image"), value
-                continue
-            try:
-                yield Record(source, as_image(row[self.image_column], source)), value
-            except OSError as error:
-                yield Record(source, problem=f"cannot be read: {error}"), value
+            yield self.sample(f"{WHERE}#{index}", row), to_python(row.get(self.column or ""))
 
     def is_transformed(self, pixels: np.ndarray) -> bool:
-        return self.from_torch and pixels.dtype.kind == "f"
+        return self.from_torch and pixels.dtype.kind == "f" and pixels.shape[2] in (1, 3)
 
-    def survey(self, guess_kind: bool) -> None:
+    def survey(self) -> tuple[str, list[object]]:
+        """A digest of the content, and each sample's class or caption."""
         content = hashlib.sha256()
         values = []
-        alphas = []
         self.needs_measuring = False
         low = math.inf
         high = -math.inf
         for record, value in self.samples():
             values.append(value)
-            content.update(fingerprint(record.image))
-            content.update(repr((value, record.problem)).encode())
+            content.update(fingerprint(record.image) + fingerprint(record.control))
+            content.update(repr((value, record.problem, record.cells)).encode())
             pixels = record.image
             if not isinstance(pixels, np.ndarray):
                 continue
-            if pixels.shape[2] == 4:
-                alphas.append(looks_like_alpha(pixels[..., 3]))
             if pixels.dtype != np.uint8 and not self.is_transformed(pixels):
                 self.needs_measuring = True
             if self.is_transformed(pixels) and np.isfinite(pixels).all():  # any other is skipped later
                 low = min(low, float(pixels.min()))
                 high = max(high, float(pixels.max()))
-        if 2 * sum(alphas) < len(alphas):
-            raise UserError(f"{WHERE} {band_problem(4)}.")
         self.count = len(values)
         self.levels = transform_levels(low, high) if low <= high else Levels(0, 1)
-        if guess_kind and not self.class_names and are_captions(values):
-            self.condition = Condition(caption=TARGET)
-        self.stamp = digest_values(content.hexdigest(), self.condition, self.class_names, self.from_torch)
+        return content.hexdigest(), values
 
     def records(self) -> Iterator[Record]:
-        names = dict(enumerate(self.class_names or []))
         for record, value in self.samples():
             image = record.image
             if image is None:
@@ -309,9 +336,8 @@ class MemorySource:
                 continue
             if isinstance(image, np.ndarray) and self.is_transformed(image) and np.isfinite(image).all():
                 image = to_eight_bits(image, self.levels)
-            if names and isinstance(value, int):
-                value = names.get(value)
-            yield from self.condition.records(record.source, image, value)
+            for complete in self.condition.records(record.source, image, named(value, self.class_names)):
+                yield complete._replace(control=record.control, cells=record.cells)
 
     def reader(self) -> Reader:
         label_column = self.condition.label

@@ -179,8 +179,11 @@ def table_records(
                     f"the data (--train_data_dir {other.where}), or ignore both with --label_column none."
                 )
             listed[name] |= found_here
+    prompt = readings[0].condition.default_caption
     for name in classes:
-        if name not in listed:
+        if name not in listed and prompt:
+            records.append(Record(name, listing.image(name), caption=prompt))
+        elif name not in listed:
             records.append(Record(name, problem=f"has no row in {posixpath.basename(readings[0].table.name)}"))
         elif len({record.label for record in listed[name]} - {None}) > 1:
             records.append(Record(name, problem="is listed with different labels"))

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from ...config.data import DataConfig
 from ...errors import UserError
-from ..conditions import NUMBER, MissingColumn, find_column, plain
+from ..conditions import CAPTION_COLUMNS, LABEL_COLUMNS, NUMBER, MissingColumn, find_column, free_columns, plain
 from ..listing import Listing
 from ..splits import SPLITS, split_named
 from .names import ImageIndex
 from .table_files import FILE_COLUMN_WORDS, FILE_COLUMNS, Row, Sheet, is_declared, read_sheets
 
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "dataset", "usage", "fold", "phase")
+CONTROL_COLUMNS = ("conditioning_image", "control_image")
+SAMPLE_COLUMNS = {"seed", "settings"}  # `mmdit sample` writes these; all its other unusual columns are attributes
 SAMPLED_ROWS = 2000
 
 
@@ -30,7 +32,8 @@ class Table:
     name: str  # the file's, and the sheet's if it has several
     where: str
     columns: list[str]
-    other_columns: list[str]  # without those of the images and of the split
+    other_columns: list[str]  # those that might hold its classes or captions
+    control_column: str | None
     entries: list[Entry]
     has_header: bool
     is_certain: bool  # its name, or the user, says that this is the table
@@ -60,14 +63,15 @@ def count_named(sheet: Sheet, column: str, index: ImageIndex) -> int:
 
 def find_file_column(sheet: Sheet, index: ImageIndex, flags: DataConfig, where: str, is_certain: bool) -> str | None:
     try:
-        usual = find_column(sheet.columns, flags.image_column, FILE_COLUMNS, "--image_column", where)
+        columns = free_columns(sheet.columns, flags)
+        usual = find_column(columns, flags.image_column, FILE_COLUMNS, "--image_column", where)
     except MissingColumn:
         if is_certain or any(count_named(sheet, column, index) > len(index.images) / 2 for column in sheet.columns):
             raise
         return None
     if usual and (flags.image_column or is_declared(sheet.name) or count_named(sheet, usual, index)):
         return usual
-    counts = {column: count_named(sheet, column, index) for column in sheet.columns}
+    counts = {column: count_named(sheet, column, index) for column in free_columns(sheet.columns, flags)}
     if any(counts.values()):
         return max(counts, key=counts.__getitem__)
     if is_certain:
@@ -80,6 +84,22 @@ def find_split_column(sheet: Sheet) -> str | None:
         if plain(column) in SPLIT_COLUMNS and any(cell(row, column).lower() in SPLITS for row in sheet.rows):
             return column
     return None
+
+
+def find_control_column(sheet: Sheet, flags: DataConfig, where: str) -> str | None:
+    """Hugging Face's tables add _file_name to the name of a column of images."""
+    names = [flags.conditioning_image_column] if flags.conditioning_image_column else CONTROL_COLUMNS
+    usual = [name + ending for name in names for ending in ("", "_file_name")]
+    return find_column(sheet.columns, None, usual, "--conditioning_image_column", where)
+
+
+def condition_columns(columns: Sequence[str], flags: DataConfig) -> list[str]:
+    columns = free_columns(columns, flags)
+    if flags.instance_prompt:
+        return [column for column in columns if plain(column) in CAPTION_COLUMNS]
+    if flags.attribute_columns or SAMPLE_COLUMNS.issubset(columns):
+        return [column for column in columns if plain(column) in (*CAPTION_COLUMNS, *LABEL_COLUMNS)]
+    return columns
 
 
 def match_rows(sheet: Sheet, file: str, file_column: str, split_column: str | None, index: ImageIndex) -> list[Entry]:
@@ -124,8 +144,12 @@ def read_tables(listing: Listing, file: str, index: ImageIndex, flags: DataConfi
         if split_column and plain(split_column) == plain(flags.label_column or ""):  # asked for as the classes
             entries = [entry._replace(split=None) for entry in entries]
             split_column = None
-        others = [column for column in sheet.columns if column not in (file_column, split_column)]
-        tables.append(Table(file, sheet.name, where, sheet.columns, others, entries, sheet.has_header, is_certain))
+        control = find_control_column(sheet, flags, where)
+        used = (file_column, split_column, control)
+        others = condition_columns([column for column in sheet.columns if column not in used], flags)
+        tables.append(
+            Table(file, sheet.name, where, sheet.columns, others, control, entries, sheet.has_header, is_certain)
+        )
     if is_given and not any(table.images for table in tables):
         raise UserError(f"{where} names none of the images under {listing.root}.")
     return tables

@@ -5,15 +5,16 @@ import itertools
 import json
 import posixpath
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...config.data import DataConfig
 from ...errors import UserError
-from ..conditions import Condition
+from ..conditions import Condition, Extras, free_columns
 from ..damage import as_text, reading
 from ..decoding import IMAGE_SUFFIXES
-from ..listing import Listing, suffix_of
+from ..listing import Listing, suffix_of, without_suffix
 from ..records import Reader, Record
 
 TEXT_PARTS = ("txt", "caption", "cls")
@@ -24,6 +25,7 @@ class Sample(NamedTuple):
     shard: str
     key: str
     image: bytes | None
+    control: bytes | None
     fields: dict[str, object]
 
 
@@ -58,31 +60,61 @@ def sample_fields(source: str, parts: dict[str, bytes]) -> dict[str, object]:
     return fields | {part: as_text(parts[part], source) for part in TEXT_PARTS if part in parts}
 
 
-def read_samples(listing: Listing, shards: Sequence[str], image_part: str | None) -> Iterator[Sample]:
+def image_parts(parts: Collection[str], flags: DataConfig) -> tuple[str, str]:
+    """Those of the image and of its conditioning image. mask.png may be asked for as "mask"."""
+
+    def called(name: str | None) -> str:
+        return next((part for part in parts if name and name.lower() in (part, without_suffix(part))), "")
+
+    control = called(flags.conditioning_image_column)
+    if flags.image_column:
+        return called(flags.image_column), control
+    images = [part for part in parts if part != control and suffix_of(f".{part}") in (*IMAGE_SUFFIXES, ".npy")]
+    return min(images, key=lambda part: part.endswith("npy"), default=""), control
+
+
+def as_sample(shard: str, key: str, parts: dict[str, bytes], flags: DataConfig) -> Sample:
+    image, control = image_parts(parts, flags)
+    return Sample(shard, key, parts.get(image), parts.get(control), sample_fields(f"{shard}#{key}", parts))
+
+
+class TarColumns:
+    """The condition columns of a WebDataset, found from its first samples."""
+
+    def __init__(self, first: Sequence[Sample], flags: DataConfig, where: str) -> None:
+        columns = list(dict.fromkeys(column for sample in first for column in sample.fields))
+        self.condition = Condition.among(columns, flags, where)
+        if flags.conditioning_image_column and any(sample.control for sample in first):
+            columns = [*free_columns(columns, replace(flags, attribute_columns=[])), flags.conditioning_image_column]
+        self.extras = Extras.among(columns, flags, where)
+
+    def records(self, sample: Sample) -> list[Record]:
+        source = f"{sample.shard}#{sample.key}"
+        if sample.image is None:
+            return [Record(source, problem="has no image next to it")]
+        records = self.condition.records(source, sample.image, sample.fields.get(self.condition.column or ""))
+        return self.extras.add_to(records, sample.fields, sample.control)
+
+
+def read_samples(listing: Listing, shards: Sequence[str], flags: DataConfig) -> Iterator[Sample]:
     for shard in shards:
         for key, parts in group_members(listing, shard):
-            images = (part for part in parts if "." + part.rpartition(".")[2] in IMAGE_SUFFIXES)
-            image = parts.get(image_part or next(images, ""))
-            yield Sample(shard, key, image, sample_fields(f"{shard}#{key}", parts))
+            yield as_sample(shard, key, parts, flags)
 
 
 def read_tars(listing: Listing, shards: Sequence[str], flags: DataConfig) -> Reader:
-    first = itertools.islice(read_samples(listing, shards, flags.image_column), SAMPLES_FOR_COLUMNS)
-    columns = list(dict.fromkeys(column for sample in first for column in sample.fields))
-    condition = Condition.among(columns, flags, shards[0])
-    could_lose_labels = condition.column is None and not flags.unconditional
+    first = list(itertools.islice(read_samples(listing, shards, flags), SAMPLES_FOR_COLUMNS))
+    columns = TarColumns(first, flags, shards[0])
+    could_lose_labels = columns.condition.column is None and flags.guesses_a_condition
 
     def records() -> Iterator[Record]:
         first_folders: dict[str, str] = {}
-        for shard, key, image, fields in read_samples(listing, shards, flags.image_column):
-            folder, name = posixpath.split(key)
-            has_folders = first_folders.setdefault(shard, folder) != folder
+        for sample in read_samples(listing, shards, flags):
+            folder, name = posixpath.split(sample.key)
+            has_folders = first_folders.setdefault(sample.shard, folder) != folder
             if could_lose_labels and (has_folders or name == "metadata"):
-                where = listing.describe(shard)
+                where = listing.describe(sample.shard)
                 raise UserError(f"{where} is an archive of a folder, not a WebDataset shard; unpack it first.")
-            if image is None:
-                yield Record(f"{shard}#{key}", problem="has no image next to it")
-            else:
-                yield from condition.records(f"{shard}#{key}", image, fields.get(condition.column or ""))
+            yield from columns.records(sample)
 
-    return Reader("WebDataset", records, label_column=condition.label)
+    return Reader("WebDataset", records, label_column=columns.condition.label)
