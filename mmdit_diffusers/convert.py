@@ -5,15 +5,16 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, ModelMixin
+from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
 from .errors import UserError
 from .modeling_mmdit import MMDiTTransformer2DModel, sinusoids
-from .pipeline import MMDiTPipeline
-from .pretrained import find_config, hub_id, load_vae, load_whole, located
+from .pipeline import MMDiTPipeline, holds_sd3
+from .pipeline_mmdit import INDEX
+from .pretrained import download, hub_id, load_vae
+from .sd3 import loading as sd3
 
 State = dict[str, Tensor]
 
@@ -32,18 +33,6 @@ TUTORIAL_CONFIG: dict[str, Any] = {
 # Where our modulation terms (shift, scale and gate, for attention and then the MLP) lie in the script's one layer.
 TUTORIAL_IMAGE_TERMS = [1, 0, 2, 4, 3, 5]
 TUTORIAL_TEXT_TERMS = [7, 6, 8, 10, 9, 11]
-SCALE_FIRST = [1, 0]  # SD3's order where there is no gate
-SD3_SHARED_CONFIG = (
-    "sample_size",
-    "in_channels",
-    "patch_size",
-    "num_layers",
-    "num_attention_heads",
-    "attention_head_dim",
-)
-# SD3's files hold no defaults. These are those of diffusers' StableDiffusion3Pipeline.
-SD3_STEPS = 28
-SD3_GUIDANCE = 7.0
 
 
 class Copier:
@@ -61,10 +50,6 @@ class Copier:
             if terms:
                 value = value.unflatten(0, (-1, self.width))[terms].flatten(0, 1)
             self.ours[f"{ours}.{kind}"] = value
-
-    def weight_if_present(self, ours: str, theirs: str) -> None:
-        if f"{theirs}.weight" in self.theirs:
-            self.ours[f"{ours}.weight"] = self.theirs[f"{theirs}.weight"]
 
     def perceptron(self, ours: str, first: str, second: str) -> None:
         self.layer(f"{ours}.0", first)
@@ -143,64 +128,6 @@ def from_tutorial(state: State, heads: int = 4) -> MMDiTTransformer2DModel:
     return copy.model(**config)
 
 
-def copy_sd3_image_attention(copy: Copier, ours: str, theirs: str) -> None:
-    copy.layer(f"{ours}.qkv", f"{theirs}.to_q", f"{theirs}.to_k", f"{theirs}.to_v")
-    copy.layer(f"{ours}.out", f"{theirs}.to_out.0")
-    copy.weight_if_present(f"{ours}.query_norm", f"{theirs}.norm_q")
-    copy.weight_if_present(f"{ours}.key_norm", f"{theirs}.norm_k")
-
-
-def copy_sd3_text_stream(copy: Copier, ours: str, block: str, is_last: bool) -> None:
-    query, key, value = (f"{block}.attn.add_{part}_proj" for part in "qkv")
-    copy.weight_if_present(f"{ours}.attention.key_norm", f"{block}.attn.norm_added_k")
-    if is_last:  # its text is only read
-        copy.layer(f"{ours}.modulation", f"{block}.norm1_context.linear", terms=SCALE_FIRST)
-        copy.layer(f"{ours}.attention.qkv", key, value)
-        return
-    copy.layer(f"{ours}.modulation", f"{block}.norm1_context.linear")
-    copy.layer(f"{ours}.attention.qkv", query, key, value)
-    copy.layer(f"{ours}.attention.out", f"{block}.attn.to_add_out")
-    copy.weight_if_present(f"{ours}.attention.query_norm", f"{block}.attn.norm_added_q")
-    copy.perceptron(f"{ours}.mlp", f"{block}.ff_context.net.0.proj", f"{block}.ff_context.net.2")
-
-
-def from_sd3(source: ModelMixin) -> MMDiTTransformer2DModel:
-    """From an `SD3Transformer2DModel`."""
-    config = source.config
-    if config.qk_norm not in (None, "rms_norm") or source.out_channels != config.in_channels:
-        raise UserError("Only SD3 models with qk_norm of rms_norm or none, and as many channels out as in, convert.")
-    copy = Copier(source.state_dict(), source.inner_dim)
-    table = source.pos_embed.pos_embed[0]  # (side * side, width)
-    side = math.isqrt(len(table))
-    copy.ours["positions"] = table.view(side, side, source.inner_dim).to(source.dtype)
-    copy.layer("patch_embedding", "pos_embed.proj")
-    copy.layer("text_embedding", "context_embedder")
-    for ours, theirs in (("time_embedding", "timestep_embedder"), ("pooled_embedding", "text_embedder")):
-        copy.perceptron(ours, f"time_text_embed.{theirs}.linear_1", f"time_text_embed.{theirs}.linear_2")
-    for index in range(config.num_layers):
-        ours = f"blocks.{index}"
-        theirs = f"transformer_blocks.{index}"
-        copy.layer(f"{ours}.image.modulation", f"{theirs}.norm1.linear")
-        copy_sd3_image_attention(copy, f"{ours}.image.attention", f"{theirs}.attn")
-        if index in config.dual_attention_layers:
-            copy_sd3_image_attention(copy, f"{ours}.second_attention", f"{theirs}.attn2")
-        copy.perceptron(f"{ours}.image.mlp", f"{theirs}.ff.net.0.proj", f"{theirs}.ff.net.2")
-        copy_sd3_text_stream(copy, f"{ours}.text", theirs, is_last=index == config.num_layers - 1)
-    copy.layer("final_modulation", "norm_out.linear", terms=SCALE_FIRST)
-    copy.layer("output", "proj_out")
-    return copy.model(
-        **{name: config[name] for name in SD3_SHARED_CONFIG},
-        text_dim=config.joint_attention_dim,
-        pooled_dim=config.pooled_projection_dim,
-        qk_norm=bool(config.qk_norm),
-        gelu_approximation="tanh",
-        position_table_size=[side, side],
-        timestep_scale=1.0,
-        time_embed_dims=[256, source.inner_dim],
-        dual_attention_layers=list(config.dual_attention_layers),
-    )
-
-
 def convert_tutorial_file(path: Path, heads: int) -> MMDiTPipeline:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
@@ -215,20 +142,19 @@ def convert_tutorial_file(path: Path, heads: int) -> MMDiTPipeline:
     return MMDiTPipeline(model, FlowMatchEulerDiscreteScheduler(), num_inference_steps=100)
 
 
-def convert_sd3(source: str) -> MMDiTPipeline:
-    """From a transformer, or from a whole pipeline, whose VAE and shift come along."""
-    config, subfolder = find_config(source, "transformer", source)
-    if config.get("_class_name") != "SD3Transformer2DModel":
-        raise UserError(f"{source} holds a {config.get('_class_name')}, not an SD3Transformer2DModel.")
-    model = from_sd3(load_whole(diffusers.SD3Transformer2DModel, source, subfolder=subfolder))
-    if subfolder:
-        scheduler = FlowMatchEulerDiscreteScheduler.from_pretrained(located(source), subfolder="scheduler")
-        vae = load_vae(source)
-    else:
-        scheduler = FlowMatchEulerDiscreteScheduler(shift=3.0)
-        vae = None
-    credit = ["transformer", hub_id(source) or "a local folder", "that of the original"]
-    training = {"base_model": hub_id(source), "license": "other", "parts": [credit]}
+def convert_sd3(source: str, with_t5: bool = True) -> MMDiTPipeline:
+    """From a whole pipeline or a single file, in its own precision; or from a transformer, with what lies beside it."""
+    path = Path(source).expanduser()
+    is_single_file = path.suffix == ".safetensors"
+    if is_single_file or holds_sd3(path if path.is_dir() else download(source, [INDEX])):
+        return MMDiTPipeline.from_pretrained(source, dtype="auto", **({} if with_t5 else sd3.WITHOUT_T5))
+    if not path.is_dir():
+        path = download(source, ["config.json", "diffusion_pytorch_model*safetensors*", *sd3.download_patterns(())])
+    has_parts = (path / "transformer").is_dir()
     return MMDiTPipeline(
-        model, scheduler, vae, num_inference_steps=SD3_STEPS, guidance_scale=SD3_GUIDANCE, training=training
+        sd3.load_transformer(path / "transformer" if has_parts else path, "auto"),
+        sd3.load_scheduler(path) if has_parts else FlowMatchEulerDiscreteScheduler(shift=3.0),
+        load_vae(str(path)) if has_parts else None,
+        training=sd3.provenance(hub_id(source), sd3.licence_name(path)),
+        **sd3.DEFAULTS,
     )

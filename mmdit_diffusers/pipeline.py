@@ -6,33 +6,50 @@ import re
 import shutil
 import tempfile
 import threading
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from diffusers import ModelMixin
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
 from torch import Tensor, nn
 
 from . import graphs, modeling_mmdit, pipeline_mmdit
 from .errors import UserError, require
 from .hardware import efficient_batch
 from .hub import card
+from .hub.adapter import BaseModel, adapter_base, is_adapter_alone
 from .hub.files import DOWNLOAD_PATTERNS, shared_pictures
 from .hub.push import Repo
-from .pipeline_mmdit import INDEX, Json, ModelCall, logger, pipeline_files, read_record
-from .pretrained import load_whole
+from .pipeline_mmdit import (
+    ADAPTER_RECORD,
+    INDEX,
+    MODELS,
+    TEXT_ENCODERS,
+    TOKENIZERS,
+    Conditioning,
+    Json,
+    ModelCall,
+    logger,
+    model_fingerprint,
+    pipeline_files,
+    read_record,
+)
+from .pretrained import DOWNLOAD_OPTIONS, Precision, download, hub_id, load_whole, resolved_dtype
 from .replay import Replayer, is_plain
+from .sd3 import loading as sd3
+from .sd3.adapters import adapter_from_sd3, has_sd3_names
+from .sd3.layout import has_sd3_layout
+from .visits import have_room, visiting
 
-DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 # Stock classes of the right kind only. transformers' Auto classes would offer to run the repo's code.
 COMPONENTS = {
     "scheduler": r"diffusers\.\w+Scheduler",
     "vae": r"diffusers\.Autoencoder\w+",
-    "text_encoder": r"transformers\.(?!Auto)\w+Model\w*",
-    "tokenizer": r"transformers\.(?!Auto)\w*Tokenizer\w*",
+    **dict.fromkeys(TEXT_ENCODERS, r"transformers\.(?!Auto)\w+Model\w*"),
+    **dict.fromkeys(TOKENIZERS, r"transformers\.(?!Auto)\w*Tokenizer\w*"),
 }
+VISIT_LOCK = threading.Lock()
 GRAPH_LOCK = threading.Lock()  # a CUDA graph has one set of inputs and outputs, whichever thread replays it
 
 
@@ -65,7 +82,7 @@ def check_configs(folder: Path) -> None:
 
 def check_index(index: Json) -> None:
     if index.get("_class_name") != ["pipeline_mmdit", "MMDiTPipeline"]:
-        raise UserError(f"This is a {index.get('_class_name')}, not an MMDiT pipeline; see `mmdit convert`.")
+        raise UserError(f"This is a {index.get('_class_name')}, which is neither an MMDiT pipeline nor SD3.")
     version = index.get("format_version", 1)
     if version > pipeline_mmdit.FORMAT_VERSION:
         raise UserError(f"This pipeline has format {version}, which needs a newer mmdit_diffusers; upgrade it.")
@@ -75,21 +92,49 @@ def check_index(index: Json) -> None:
             raise UserError(f"The {name} is a {library}.{kind}, which could run code from the repo; it is refused.")
 
 
-def load_stored_text_encoder(folder: Path, class_name: str, options: Json) -> nn.Module:
-    """As diffusers would, given the same `options`, but missing weights are an error."""
-    dtype = options.get("dtype", options.get("torch_dtype"))
+def load_stored_text_encoder(folder: Path, class_name: str, dtype: Precision, variant: str | None) -> nn.Module:
+    """As diffusers would, but missing weights are an error."""
     if isinstance(dtype, dict):
-        dtype = dtype.get("text_encoder", dtype.get("default"))
-    variant = options.get("variant")
+        dtype = dtype.get(folder.name, dtype.get("default"))
     if not any(folder.glob(f"*.{variant}[.-]*")):
         variant = None
     return load_whole(getattr(require("transformers", "text"), class_name), folder, dtype=dtype, variant=variant)
 
 
+def holds_sd3(folder: Path) -> bool:
+    return (folder / INDEX).is_file() and sd3.is_sd3_index(read_record(folder / INDEX))
+
+
+def given_parts(options: Json) -> Json:
+    """What `from_pretrained` was given for the pipeline itself, such as `text_encoder_3=None`."""
+    for_loading = (*DOWNLOAD_OPTIONS, "use_safetensors", "trust_remote_code", "variant")
+    return {name: value for name, value in options.items() if name not in for_loading}
+
+
+def without_revision(options: Json) -> Json:
+    """The options for a repo other than the one that was named."""
+    return {name: value for name, value in options.items() if name != "revision"}
+
+
 class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
     __doc__ = pipeline_mmdit.MMDiTPipeline.__doc__
     source_folder: Path | None = None  # as it was named, or the snapshot of a Hub id
+    weights_source: str | None = None  # the path or Hub id of its weights, beneath any adapter
     cuda_graphs: bool | None = None  # by default they are used if they pass a trial; with True they must
+    text_encoders_visit = False
+
+    def placed_on(self, device: torch.device) -> Self:
+        """Like `to`, but text encoders that would crowd the device stay on the host, and visit it for each prompt."""
+        for model in filter(None, [self.transformer, self.guide, self.vae]):
+            model.to(device)
+        self.text_encoders_visit = not have_room(self.text_encoders, device)
+        return self if self.text_encoders_visit else self.to(device)
+
+    def embed_prompts(self, prompts: Sequence[str]) -> Conditioning:
+        if not self.text_encoders_visit:
+            return super().embed_prompts(prompts)
+        with VISIT_LOCK, visiting(self.text_encoders, self.device):
+            return super().embed_prompts(prompts)
 
     def _model_call(self, model: ModelMixin) -> ModelCall:
         call = super()._model_call(model)
@@ -104,12 +149,16 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
     @classmethod
     def download(cls, pretrained_model_name: str, **kwargs: Any) -> str:
         """Fetch the pipeline's data files, and none of its code."""
-        options = {key: kwargs[key] for key in DOWNLOAD_OPTIONS if key in kwargs}
-        try:
-            return snapshot_download(pretrained_model_name, allow_patterns=DOWNLOAD_PATTERNS, **options)
-        except (HFValidationError, RepositoryNotFoundError, LocalEntryNotFoundError) as error:
-            problem = "is neither a folder nor a repo on the Hub that can be reached with your login"
-            raise UserError(f"{pretrained_model_name!r} {problem}: {error}") from error
+        patterns = [*DOWNLOAD_PATTERNS, ADAPTER_RECORD]
+        if holds_sd3(download(pretrained_model_name, [INDEX], **kwargs)):
+            patterns = sd3.download_patterns(without=kwargs)
+        return str(download(pretrained_model_name, patterns, **kwargs))
+
+    @classmethod
+    def folder_of(cls, source: str, **kwargs: Any) -> Path:
+        """A folder itself, or the snapshot of a Hub id."""
+        folder = Path(source).expanduser()
+        return folder if folder.is_dir() else Path(cls.download(source, **kwargs))
 
     @classmethod
     def load_config(cls, *args: Any, **kwargs: Any) -> Any:
@@ -126,24 +175,81 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike, **kwargs: Any) -> "MMDiTPipeline":
-        """Load from a folder or a Hub id. No code from there is run, and nothing is unpickled."""
+        """Load from a folder or a Hub id. No code from there is run, and nothing is unpickled.
+
+        It may also hold diffusers' SD3, or an adapter of SD3 alone, which is loaded onto its base. A single file of
+        SD3 will do too. With `dtype="auto"`, SD3's models keep the precision of their files, and others get float32.
+        """
         source = os.fspath(pretrained_model_name_or_path)
-        folder = Path(source).expanduser()
-        if not folder.is_dir():
-            folder = Path(cls.download(source, **kwargs))
-        if not (folder / cls.config_name).is_file():
-            raise UserError(f"{source} holds no pipeline: it has no {cls.config_name}.")
+        dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
+        place = cls._place_of(source, kwargs)
+        if is_adapter_alone(place):
+            base = adapter_base(place, source)
+            options = without_revision(kwargs)
+            pipe = cls._from_place(cls._place_of(base, options), base, dtype, options)
+            require("peft", "lora")
+            pipe.load_lora_weights(place, adapter_name="default")
+        else:
+            pipe = cls._from_place(place, source, dtype, kwargs)
+        pipe.source_folder = place if place.is_dir() else None
+        return pipe
+
+    @classmethod
+    def _place_of(cls, source: str, options: Json) -> Path:
+        path = Path(source).expanduser()
+        if path.suffix != ".safetensors" or path.is_dir():
+            return cls.folder_of(source, **options)
+        if not path.is_file():
+            raise UserError(f"{source} does not exist.")
+        return path
+
+    @classmethod
+    def _from_place(cls, place: Path, source: str, dtype: Precision, options: Json) -> "MMDiTPipeline":
+        if place.is_file():
+            pipe = cls(**sd3.load_single_file(place, dtype, given_parts(options), without_revision(options)))
+        elif holds_sd3(place):
+            pipe = cls(**sd3.load_folder(place, hub_id(source), dtype, given_parts(options)))
+        else:
+            pipe = cls._from_own_folder(place, source, dtype, options)
+        pipe.weights_source = hub_id(source) or str(place.absolute())
+        return pipe
+
+    @classmethod
+    def _from_own_folder(cls, folder: Path, source: str, dtype: Precision, options: Json) -> "MMDiTPipeline":
+        if not (folder / INDEX).is_file():
+            raise UserError(f"{source} holds no pipeline: it has no {INDEX}.")
         check_configs(folder)
-        _, text_encoder = cls.load_config(folder).get("text_encoder", (None, None))
-        if text_encoder and "text_encoder" not in kwargs:
-            kwargs["text_encoder"] = load_stored_text_encoder(folder / "text_encoder", text_encoder, kwargs)
-        kwargs |= {"use_safetensors": True, "trust_remote_code": False}
+        index = cls.load_config(folder)
+        classes = {name: index.get(name, (None, None))[1] for name in TEXT_ENCODERS}
+        if dtype == "auto" and classes["text_encoder_2"]:
+            dtype = {name: resolved_dtype(dtype, name, folder / name) for name in MODELS}
+        elif dtype == "auto":
+            dtype = None
+        encoders = {
+            name: load_stored_text_encoder(folder / name, class_name, dtype, options.get("variant"))
+            for name, class_name in classes.items()
+            if class_name and name not in options
+        }
+        options = options | encoders | {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
         try:
-            pipe = super().from_pretrained(folder.absolute(), **kwargs)  # which it still finds after a `chdir`
+            return super().from_pretrained(folder.absolute(), **options)  # which it still finds after a `chdir`
         except ValueError as error:  # how diffusers says that weights do not fit their config, or lack a variant
             raise UserError(f"{source} cannot be loaded: {error}") from error
-        pipe.source_folder = folder
-        return pipe
+
+    def as_base(self) -> BaseModel:
+        """How an adapter that is trained on these weights refers to them."""
+        assert self.weights_source is not None
+        training = self.config.training or {}
+        is_stock = not training.keys() & {"run", "fused"}
+        public_name = training.get("base_model") if is_stock else hub_id(self.weights_source)
+        return BaseModel(self.weights_source, public_name, is_stock, model_fingerprint(self.transformer))
+
+    def _in_own_names(self, state: dict[str, Tensor], metadata: Json) -> tuple[dict[str, Tensor], Json]:
+        config = self.transformer.config
+        if not (has_sd3_layout(config) and has_sd3_names(state)):
+            return state, metadata
+        without_settings = {key: value for key, value in metadata.items() if not key.startswith("transformer.")}
+        return adapter_from_sd3(state, metadata, config), without_settings
 
     def _describe(self, folder: Path) -> None:
         """Write the card. A loaded pipeline whose weights are unchanged brings its pictures, results and card along."""

@@ -2,21 +2,29 @@
 
 import contextlib
 import os
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import diffusers
+import torch
 from diffusers import ModelMixin
-from huggingface_hub.errors import GatedRepoError, HFValidationError
-from safetensors import SafetensorError
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+from safetensors import SafetensorError, safe_open
 
 from . import modeling_mmdit
 from .errors import UserError, require
+from .pipeline_mmdit import weight_files
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+Precision = torch.dtype | dict[str, torch.dtype] | Literal["auto"] | None  # a pipeline's `dtype`
+
+DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 AUTOENCODERS = ("AutoencoderKL", "AutoencoderTiny", "AutoencoderDC", "AutoencoderKLFlux2", "AutoencoderKLQwenImage")
 # From a config's `model_type` to the class that loads only the part that encodes text.
 LANGUAGE_MODELS = {
@@ -72,6 +80,36 @@ def refuse_if_gated(source: str, error: BaseException | None) -> None:
                 " account with `hf auth login` (or set HF_TOKEN) and run this again."
             ) from error
         error = error.__cause__ or error.__context__
+
+
+def download(repo: str, patterns: Sequence[str], **options: Any) -> Path:
+    """The folder with those of a repo's files that match."""
+    known = {name: options[name] for name in DOWNLOAD_OPTIONS if name in options}
+    try:
+        return Path(snapshot_download(repo, allow_patterns=list(patterns), **known))
+    except (HFValidationError, RepositoryNotFoundError, LocalEntryNotFoundError) as error:
+        refuse_if_gated(repo, error)
+        problem = "is neither a folder nor a repo on the Hub that can be reached with your login"
+        raise UserError(f"{repo!r} {problem}: {error}") from error
+
+
+def stored_dtype(weights: Path) -> torch.dtype:
+    """That of most weights in a file, or in a model's folder. Those in 8 bits need a wider one to compute in."""
+    kinds: Counter[str] = Counter()
+    for path in [weights] if weights.is_file() else weight_files(weights):
+        with contextlib.suppress(SafetensorError), safe_open(path, "pt") as file:  # loading will say what is wrong
+            kinds.update(file.get_slice(name).get_dtype() for name in file.offset_keys())
+    usual = max(kinds, key=kinds.__getitem__, default="F32")
+    return {"F32": torch.float32, "F16": torch.float16}.get(usual, torch.bfloat16)
+
+
+def resolved_dtype(asked: Precision, component: str, weights: Path) -> torch.dtype:
+    """With "auto", a model keeps the precision of its files. A VAE does not: it is small, and rounding shows."""
+    if isinstance(asked, dict):
+        asked = asked.get(component, asked.get("default"))
+    if asked == "auto" and component != "vae":
+        return stored_dtype(weights)
+    return asked if isinstance(asked, torch.dtype) else torch.float32
 
 
 def find_config(source: str, part: str, named: str) -> tuple[dict[str, Any], str | None]:

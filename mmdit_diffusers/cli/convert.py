@@ -18,11 +18,11 @@ STATE_DICT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 def converted(flags: ConvertFlags) -> MMDiTPipeline:
     source = Path(flags.source).expanduser()
-    if source.is_file():
+    if source.is_file() and source.suffix != ".safetensors":
         return convert_tutorial_file(source, flags.num_heads)
     if source.suffix in STATE_DICT_SUFFIXES and not source.exists():
         raise UserError(f"{source} does not exist.")
-    return convert_sd3(flags.source)
+    return convert_sd3(flags.source, flags.t5)
 
 
 def draw_samples(pipe: MMDiTPipeline) -> Image.Image:
@@ -41,7 +41,7 @@ def run(flags: ConvertFlags) -> None:
     pipe = converted(flags)
     with atomically(flags.output_dir.resolve()) as partial:
         partial.mkdir()
-        if "class_labels" in pipe.inputs:  # an SD3 model has nothing to draw from without its text encoders
+        if "class_labels" in pipe.inputs:  # SD3 would take long, and show nothing new
             draw_samples(pipe).save(partial / card.SAMPLES)
         pipe.save_pretrained(partial)
     print(f"Pipeline: {flags.output_dir}")

@@ -10,6 +10,7 @@ from safetensors import safe_open
 
 from ..pipeline_mmdit import (
     ADAPTER,
+    ADAPTER_RECORD,
     CARD,
     INDEX,
     LOSS_PLOT,
@@ -27,6 +28,7 @@ from ..pipeline_mmdit import (
 )
 from ..pipeline_mmdit import weights_digest as weights_digest
 from ..storage import atomically
+from .adapter import is_adapter_alone
 from .files import is_pipeline, shared_pictures, store_license, training_record
 
 COMPANIONS = (CARD, SAMPLES, LOSS_PLOT, RESULTS)  # they describe a pipeline, which loads without them
@@ -80,6 +82,11 @@ def control_shape(model: Json) -> tuple[int, ...]:
     return len(control["mean"]), *(side * control["factor"] for side in sides)
 
 
+def example_prompt(training: Json) -> str:
+    """One that the user gave as a flag, and never a caption from the data."""
+    return training.get("example_prompt") or training.get("instance_prompt") or "a picture"
+
+
 def example_arguments(index: Json, model: Json, training: Json) -> str:
     """What the snippet calls the pipeline with. It shows nothing of the training data but its conditions' names."""
     inputs = call_inputs(model, has_text_encoder=bool(index["text_encoder"][0]))
@@ -87,7 +94,7 @@ def example_arguments(index: Json, model: Json, training: Json) -> str:
     if "class_labels" in inputs:
         arguments.append(f"class_labels={literal(model['class_names'][:4])}")
     if "prompt" in inputs:
-        arguments.append(literal(training.get("example_prompt") or "a picture"))
+        arguments.append(literal(example_prompt(training)))
     if "prompt_embeds" in inputs:
         prefixes = [""] if index["guidance_scale"] == 1 else ["", "negative_"]
         for prefix in prefixes:
@@ -165,10 +172,34 @@ def pipeline_sections(folder: Path, training: Json) -> tuple[Json, Json]:
     return metadata, values
 
 
+def adapter_sections(folder: Path, training: Json) -> tuple[Json, Json]:
+    """Of an adapter of SD3 that is saved alone."""
+    results = current_results(folder)
+    metadata = {
+        "pipeline_tag": "text-to-image",
+        "tags": ["lora", "sd3", "flow-matching"],
+        "instance_prompt": training.get("instance_prompt"),
+        "eval_results": eval_results(results, "text-to-image") or None,
+    }
+    values = {
+        "adapter": read_record(folder / ADAPTER_RECORD),
+        "base": literal(training.get("base_model") or "PATH/OF/THE/BASE"),
+        "arguments": literal(example_prompt(training)),
+        "results": results,
+        "copies": folder_copies(folder),
+    }
+    return metadata, values
+
+
 def autoencoder_sections(folder: Path) -> tuple[Json, Json]:
     metadata = {"pipeline_tag": "image-to-image", "tags": ["vae"]}
     values = {"model": read_record(folder / "config.json"), "parameters": count_parameters(folder)}
     return metadata, values
+
+
+def credited_once(parts: list[list[str]]) -> list[list[str]]:
+    """A run credits its base, and takes over the base's own credits, which for SD3 say the same."""
+    return [part for part in parts if part[0] != "base model" or sum(part[1:] == other[1:] for other in parts) == 1]
 
 
 def render(folder: Path, location: str | None = None) -> str:
@@ -177,6 +208,9 @@ def render(folder: Path, location: str | None = None) -> str:
     if is_pipeline(folder):
         name = "MMDiT"
         metadata, values = pipeline_sections(folder, training)
+    elif is_adapter_alone(folder):
+        name = "LoRA for Stable Diffusion 3"
+        metadata, values = adapter_sections(folder, training)
     else:
         name = "Autoencoder"
         metadata, values = autoencoder_sections(folder)
@@ -198,6 +232,7 @@ def render(folder: Path, location: str | None = None) -> str:
         location=literal(location or "."),
         is_local=location is None,
         training=training,
+        parts=credited_once(training.get("parts", [])),
         pictures=shared_pictures(folder),
         **values,
     )

@@ -31,6 +31,10 @@ class Task(Protocol):
     def draws_new_pictures(self) -> bool:
         """Unlike an autoencoder or a paired model, which are meant to give a training picture back for its input."""
 
+    @property
+    def draws_slowly(self) -> bool:
+        """Whether samples cost so much that only the last checkpoint can afford a check for copies."""
+
     def encode(self, data: Dataset) -> Samples: ...
 
     def draw(self, batch: Batch, draws: Draws) -> Batch:

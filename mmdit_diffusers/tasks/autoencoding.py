@@ -28,6 +28,7 @@ LEAST_IMAGES_FOR_SCALE = 64
 
 class AutoencodingTask:
     draws_new_pictures = False
+    draws_slowly = False
 
     def __init__(self, recipe: Recipe, data: Dataset, device: torch.device) -> None:
         assert recipe.autoencoding is not None

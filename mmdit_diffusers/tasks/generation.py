@@ -1,8 +1,10 @@
 """Training a transformer that draws: from scratch, from a base, as an adapter, or from a teacher."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ from ..data.fields import Batch
 from ..data.source import Samples
 from ..errors import UserError
 from ..evaluation.generation import generate_like
-from ..hub.adapter import save_adapter
+from ..hub.adapter import save_adapter, save_adapter_alone
 from ..inputs import Inputs
 from ..modeling_mmdit import MMDiTTransformer2DModel
 from ..objectives import Objective
@@ -31,10 +33,11 @@ from ..objectives.denoising import Denoising
 from ..objectives.distillation import Distillation
 from ..pictures import to_picture
 from ..pipeline import MMDiTPipeline
-from ..pipeline_mmdit import matched_scheduler, vae_factor
+from ..pipeline_mmdit import TEXT_ENCODERS, TOKENIZERS, Conditioning, matched_scheduler, vae_factor
 from ..recipe.schema import Recipe
 from ..storage import Json
-from . import lora
+from ..visits import visiting
+from . import lora, sd3
 from .augmentation import Augmenter
 from .encoding import encode_samples
 from .preview import Preview, evenly_spaced
@@ -45,6 +48,8 @@ from .weights import with_weights
 PREVIEW_ROWS = 16
 PREVIEW_COLUMNS = 8
 PREVIEW_PIXELS = 2**17
+REMEMBERED_BATCHES = 32  # of prompts
+SD3_PREVIEWS = 4  # each costs about as much as training on 25 images
 
 
 class GenerationTask:
@@ -63,19 +68,23 @@ class GenerationTask:
         self.precision = precision
         self.preview_prompts = preview_prompts
         self.say = say
-        self.model = build_transformer(recipe, inputs)
+        self.sd3 = inputs.base if inputs.base and inputs.base.is_sd3 else None
+        self.draws_slowly = self.sd3 is not None
+        self.adapter_base = self.sd3.as_base() if self.sd3 and recipe.lora else None  # before its weights are rounded
+        self.model = build_transformer(recipe, inputs, precision)
         self.augmenter = None
         if recipe.augmentation:
             self.augmenter = Augmenter(recipe.augmentation, colour_channels(inputs), inputs.data.has_alpha)
             projection = nn.Linear(self.augmenter.description_size, self.model.output.in_features, bias=False)
             self.model.augmentation_projection = projection
         self.model.to(device).train()
-        for part in filter(None, [inputs.vae, inputs.text_encoder]):
-            part.to(device)
+        if inputs.vae:
+            inputs.vae.to(device)
         self.base_guide = None
         if inputs.base and inputs.base.guide and not recipe.guide:
             self.base_guide = inputs.base.guide.variant(inputs.model_size).to(device).eval()
         self.draws_new_pictures = not (self.model.config.upsample_from or self.model.config.control)
+        self.remembered_prompts = functools.lru_cache(REMEMBERED_BATCHES)(self.embed_prompts)
         self.samples = self.encode(inputs.data)
         self.objective = self.build_objective()
 
@@ -98,7 +107,11 @@ class GenerationTask:
         return self.objective.draw(batch, draws)
 
     def pipeline(self, trained: Trained) -> MMDiTPipeline:
+        """Its text encoders are on the host."""
         inputs = self.inputs
+        further_encoders: dict[str, Any] = {
+            name: getattr(self.sd3, name, None) for name in (*TEXT_ENCODERS[1:], *TOKENIZERS[1:])
+        }
         pipe = MMDiTPipeline(
             trained.model,
             self.scheduler(),
@@ -112,9 +125,21 @@ class GenerationTask:
             second_order=self.recipe.sampling.flow_scheduler == "second_order_euler",
             pixels=inputs.data.pixel_format or None,
             control_pixels=(inputs.data.control and inputs.data.control.pixel_format) or None,
+            **further_encoders,
         )
         pipe.set_progress_bar_config(disable=True)
         pipe.cuda_graphs = False  # previews are rare, and a graph would hold memory between them
+        return pipe
+
+    def embed_prompts(self, *prompts: str) -> Conditioning:
+        pipe = self.pipeline(Trained(self.model))
+        with visiting(pipe.text_encoders, self.device):
+            return {name: value.cpu() for name, value in pipe.embed_prompts(prompts).items()}
+
+    def drawing_pipeline(self, trained: Trained) -> MMDiTPipeline:
+        """Every preview has the same prompts, so only the first needs the text encoders."""
+        pipe = self.pipeline(trained)
+        pipe.embed_prompts = lambda prompts: dict(self.remembered_prompts(*prompts))  # type: ignore[method-assign]
         return pipe
 
     def scheduler(self) -> SchedulerMixin:
@@ -128,7 +153,9 @@ class GenerationTask:
         return matched_scheduler(scheduler, self.model.config, in_pixels=self.inputs.vae is None)
 
     def encode(self, data: Dataset) -> Samples:
-        return encode_samples(data, self.pipeline(Trained(self.model)), self.recipe.batching, self.precision, self.say)
+        pipe = self.pipeline(Trained(self.model))
+        with visiting(pipe.text_encoders, self.device):
+            return encode_samples(data, pipe, self.recipe.batching, self.precision, self.say)
 
     def repeated_parts(self) -> list[nn.Module]:
         return list(self.model.blocks)
@@ -138,7 +165,7 @@ class GenerationTask:
 
     def images_like(self, trained: Trained, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
         with hardware.autocast(self.device, self.precision):
-            return generate_like(self.pipeline(trained), data, rows, seed)
+            return generate_like(self.drawing_pipeline(trained), data, rows, seed)
 
     def preview(self, trained: Trained) -> Preview:
         """A line of pictures for each of some classes or prompts, always from the same noise."""
@@ -146,10 +173,12 @@ class GenerationTask:
         prompts = list(self.preview_prompts) if self.inputs.text_encoder else []
         if not self.draws_new_pictures:
             prompts = []
-        examples = preview_examples(data)
+        examples = preview_examples(data, SD3_PREVIEWS if self.sd3 else PREVIEW_ROWS)
         lines = len(prompts or examples)
         decoding_cost = 8 if vae_factor(self.inputs.vae) >= 8 else 1  # a large VAE costs more than the sampling
         affordable = PREVIEW_PIXELS // (decoding_cost * lines * math.prod(data.shape[1:3]))
+        if self.sd3:
+            affordable = SD3_PREVIEWS // lines
         columns = max(1, min(PREVIEW_COLUMNS, affordable))
         if self.model.config.upsample_from:
             images = self.images_like(trained, data, np.array(evenly_spaced(len(data), lines * columns)))
@@ -163,13 +192,16 @@ class GenerationTask:
         return Preview(images, columns if columns > 2 else None, not prompts, data.has_alpha, controls)
 
     def draw_prompts(self, trained: Trained, prompts: list[str], repeats: int) -> np.ndarray:
-        pipe = self.pipeline(trained)
+        pipe = self.drawing_pipeline(trained)
         generator = torch.Generator().manual_seed(0)
         with hardware.autocast(self.device, self.precision):
             images = pipe(prompts, num_images_per_prompt=repeats, generator=generator, output_type="pt").images
         return to_stored(images, self.inputs.data.dtype)
 
     def export(self, trained: Trained, folder: Path, record: dict[str, Json]) -> None:
+        if self.adapter_base:
+            save_adapter_alone(trained.model, folder, self.adapter_base, record)
+            return
         model = for_sampling(trained.model)
         guide = for_sampling(trained.guide) if trained.guide else None
         if self.recipe.lora:
@@ -181,10 +213,15 @@ class GenerationTask:
         pipe.save_pretrained(folder)
 
 
-def build_transformer(recipe: Recipe, inputs: Inputs) -> MMDiTTransformer2DModel:
+def build_transformer(recipe: Recipe, inputs: Inputs, precision: str) -> MMDiTTransformer2DModel:
     if inputs.base is None:
         return MMDiTTransformer2DModel(**recipe.model)
     base = inputs.base.transformer
+    if lora.is_attached(base) and not recipe.lora:
+        inputs.base.fuse_lora()
+        inputs.base.unload_lora_weights()
+    if inputs.base.is_sd3 and not recipe.distillation:
+        return sd3.make_trainable(inputs.base, recipe.lora, inputs.model_size, precision)
     model = base.variant(sample_size=inputs.model_size, jump_embedding=recipe.distillation is not None)
     known = inputs.base.class_names
     if known:  # a new class starts as the null label, which already draws plausible images
@@ -215,9 +252,9 @@ def for_sampling(model: ModelMixin) -> ModelMixin:
     return model
 
 
-def preview_examples(data: Dataset) -> np.ndarray:
+def preview_examples(data: Dataset, most: int) -> np.ndarray:
     """A row of the data for each line of a preview."""
     if not (data.class_names or data.captions):
         return np.linspace(0, len(data) - 1, PREVIEW_COLUMNS).astype(np.int64)
     _, first_rows = np.unique(data.conditions, return_index=True)
-    return first_rows[evenly_spaced(len(first_rows), PREVIEW_ROWS)]
+    return first_rows[evenly_spaced(len(first_rows), most)]

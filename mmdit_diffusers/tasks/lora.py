@@ -18,7 +18,8 @@ def attach(model: MMDiTTransformer2DModel, lora: Lora, known_classes: int) -> No
     targets = [
         name
         for name, layer in model.named_modules()
-        if isinstance(layer, layer_types) and getattr(layer, "groups", 1) == 1  # peft cannot merge a depthwise one
+        if isinstance(layer, layer_types)
+        if getattr(layer, "groups", 1) == 1  # peft cannot merge a depthwise one
     ]
     model.requires_grad_(False)
     model.add_adapter(peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets))
@@ -34,6 +35,10 @@ def attach(model: MMDiTTransformer2DModel, lora: Lora, known_classes: int) -> No
 
     model.label_embedding.weight.requires_grad_()
     model.label_embedding.register_forward_hook(only_new_rows)  # sharding would lose a hook on the weight itself
+
+
+def is_attached(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
 
 
 def merged(model: PeftAdapterMixin) -> nn.Module:
