@@ -12,7 +12,7 @@ from .data.cache import Dataset
 from .data.load import DataSource, load, load_split
 from .errors import UserError
 from .pipeline import MMDiTPipeline
-from .pipeline_mmdit import Attributes, vae_factor
+from .pipeline_mmdit import Attributes, vae_channels, vae_factor
 from .pretrained import load_text_encoder, load_vae
 from .storage import Json
 
@@ -23,6 +23,7 @@ AUTOENCODER_FACTOR = 4  # how much smaller a side the latents of --objective vae
 DEFAULT_TEXT_ENCODER = "google/flan-t5-base"
 PIXEL_SIDE = 64  # without --resolution, images are at most about this large
 LATENT_SIDE = 256  # and with a VAE, this large
+SD3_ADAPTER_SIDE = 512  # as in diffusers' DreamBooth example: a quarter of the work, and the base keeps its 1,024
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Inputs:
     architecture: dict[str, Json] = field(default_factory=dict)  # the keys of --model_config
 
     @property
+    def is_sd3(self) -> bool:
+        return self.base is not None and self.base.is_sd3
+
+    @property
     def model_size(self) -> list[int]:
         """The height and width that the transformer sees."""
         return [side // vae_factor(self.vae) for side in self.data.shape[1:3]]
@@ -50,13 +55,15 @@ def load_inputs(config: TrainConfig, source: DataSource | None) -> Inputs:
     base = None
     vae = None
     if asked.base:
-        base = MMDiTPipeline.from_pretrained(asked.base)
+        base = MMDiTPipeline.from_pretrained(asked.base, dtype="auto")
         vae = base.vae
     elif asked.vae:
         vae = load_vae(asked.vae)
 
     multiple = AUTOENCODER_FACTOR if asked.objective == "vae" else vae_factor(vae)
-    reading = fitted_to_models(config.data, base, vae, multiple)
+    if base and base.is_sd3:  # diffusers' model does not pad to whole patches
+        multiple *= base.transformer.config.patch_size
+    reading = fitted_to_models(config.data, asked, base, vae, multiple)
     data = load(source, reading, limit=LATENT_SIDE if vae else PIXEL_SIDE, multiple=multiple)
     held_out = load_held_out(source, reading, data) if config.output.validation_steps else None
     inputs = Inputs(data, held_out, base, vae, max_sequence_length=asked.max_sequence_length, architecture=architecture)
@@ -81,15 +88,17 @@ def check_not_given_twice(asked: ModelConfig, architecture: dict[str, Json]) -> 
 
 
 def fitted_to_models(
-    reading: DataConfig, base: MMDiTPipeline | None, vae: ModelMixin | None, multiple: int
+    reading: DataConfig, asked: ModelConfig, base: MMDiTPipeline | None, vae: ModelMixin | None, multiple: int
 ) -> DataConfig:
     """How the data must be read for the pretrained models to take it."""
     channels = reading.channels
     own_size: list[int] = []
     if base:
         channels, *own_size = base.image_shape
+        if base.is_sd3 and asked.rank:
+            own_size = [min(side, SD3_ADAPTER_SIDE) for side in own_size]
     elif vae:
-        channels = vae.config.in_channels
+        channels = vae_channels(vae)
         if vae.config.get("_training"):  # one of ours, which suits the size that it learnt
             own_size = list(vae.config.sample_size)
     if reading.channels not in (None, channels):
@@ -98,7 +107,7 @@ def fitted_to_models(
         )
     resolution = reading.resolution or own_size
     if any(side % multiple for side in resolution):
-        raise UserError(f"--resolution must be a multiple of {multiple} for this autoencoder, not {resolution}.")
+        raise UserError(f"--resolution must be a multiple of {multiple} for this model, not {resolution}.")
     return replace(reading, channels=channels, resolution=resolution)
 
 
@@ -131,9 +140,10 @@ def check_base(asked: ModelConfig, base: MMDiTPipeline, data: Dataset) -> None:
     if asked.objective == "ddpm" and config.prediction_type != "epsilon":
         raise UserError(f"{asked.base} is a flow model, and fine-tuning keeps that; leave --objective out.")
     if config.text_dim and base.text_encoder is None:
-        raise UserError(f"{asked.base} has no text encoder, so captions cannot be encoded for it.")
+        raise UserError(f"{asked.base} has no text encoders; name the whole SD3 pipeline, not its transformer alone.")
     if config.text_dim and not data.captions:
-        raise UserError(f"{asked.base} follows captions, but the data is {data.summary()}.")
+        remedy = "give captions, or one for all pictures with --instance_prompt"
+        raise UserError(f"{asked.base} follows captions, but the data is {data.summary()}; {remedy}.")
     if base.class_names and not data.class_names:
         raise UserError(f"{asked.base} follows classes, but the data is {data.summary()}.")
     check_further_conditions(asked, base, data)

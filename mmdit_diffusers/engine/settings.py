@@ -27,6 +27,7 @@ def describe_settings(config: TrainConfig, inputs: Inputs) -> dict[str, Json]:
         **{f"--{name}": getattr(config.optimization, name) for name in OPTIMIZATION_FLAGS},
         "--model_config": inputs.architecture or None,
         "--max_sequence_length": inputs.max_sequence_length,
+        "base model has T5": bool(inputs.base and inputs.base.text_encoder_3),
         "--distill_from given": bool(config.model.distill_from),
         "--validation_steps given": bool(config.output.validation_steps),  # which can hold samples out
         "data (count, resolution, channels)": inputs.data.shape,

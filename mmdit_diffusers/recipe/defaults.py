@@ -15,11 +15,12 @@ from ..errors import UserError
 from ..hardware import Machine
 from ..inputs import Inputs
 from ..modeling_mmdit import MOST_PATCHES_A_SIDE
-from ..pipeline_mmdit import vae_factor
+from ..pipeline_mmdit import latent_channels, vae_factor
 from ..storage import Json
 from . import schema
 from .overrides import with_architecture, with_given_values
 from .presets import ARTICLE_PRESETS, autoencoder_config
+from .sd3 import for_sd3, without_watching
 from .sizing import Plan, Planner
 
 LOGIT_MEAN = 0.1  # of sigma: a little towards noise, where the layout of a picture is decided
@@ -62,6 +63,8 @@ def choose_recipe(config: TrainConfig, inputs: Inputs, machine: Machine) -> sche
         recipe = for_autoencoding(recipe, inputs, machine)
     elif config.model.distill_from:
         recipe = for_distillation(recipe, inputs)
+    elif inputs.is_sd3:
+        recipe = for_sd3(recipe, config, inputs)
     elif inputs.base:
         recipe = for_fine_tuning(recipe, config, inputs)
     elif config.model.preset in ARTICLE_PRESETS:
@@ -70,6 +73,8 @@ def choose_recipe(config: TrainConfig, inputs: Inputs, machine: Machine) -> sche
         recipe = for_new_model(recipe, config, inputs, plan)
     if planner.could_memorise:
         recipe = against_memorising(recipe, planner, plan)
+    if planner.could_memorise and inputs.is_sd3:
+        recipe = without_watching(recipe)
     if config.optimization.augment is not None:
         recipe = with_augmentation(recipe, config.optimization.augment)
     return with_given_values(recipe, config.optimization)
@@ -190,7 +195,7 @@ def for_fine_tuning(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) 
         return with_learning_rate(recipe, recipe.schedule.learning_rate / 4)
     return replace(
         recipe,
-        lora=schema.Lora(rank, config.model.lora_alpha or rank, layer_types=["Linear", "Conv2d"]),
+        lora=schema.Lora(rank, config.model.lora_alpha or rank, layer_types=["Linear", "Conv2d"], layer_names=".*"),
         # AdamW has only the label table, where the base's rows must stay as they are.
         optimization=replace(recipe.optimization, adamw=replace(ADAMW, weight_decay=0.0)),
     )
@@ -226,7 +231,7 @@ def transformer_config(config: TrainConfig, inputs: Inputs, patch_size: int) -> 
         )
     return {
         "sample_size": [height, width],
-        "in_channels": inputs.vae.config.latent_channels if inputs.vae else inputs.data.shape[3],
+        "in_channels": latent_channels(inputs.vae) if inputs.vae else inputs.data.shape[3],
         "class_names": inputs.data.class_names,
         "text_dim": inputs.text_encoder.config.hidden_size if inputs.text_encoder else None,
         "dual_stream": asked.dual_stream and asked.preset != "dit",

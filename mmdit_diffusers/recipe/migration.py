@@ -71,7 +71,7 @@ def lora(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> schema.Lora 
     if not rank:
         return None
     layer_types = ["Linear", "Conv2d"] if plan.get("adapt_convolutions") else ["Linear"]
-    return schema.Lora(rank, settings["--lora_alpha"] or rank, layer_types)
+    return schema.Lora(rank, settings["--lora_alpha"] or rank, layer_types, layer_names=".*")
 
 
 def schedule(plan: Mapping[str, Json]) -> schema.Schedule:

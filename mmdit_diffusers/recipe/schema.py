@@ -130,6 +130,7 @@ class Lora:
     rank: int
     alpha: int
     layer_types: list[str]  # names in torch.nn
+    layer_names: str  # a regular expression
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ GPU_BATCH = 256  # for each device: with fewer, a small model's step is no short
 LEAST_GPU_BATCH = 32
 MOST_GLOBAL_BATCH = 2048  # beyond it, more images a step hardly save steps
 ARTICLE_BATCH = 256
+SD3_BATCH = 4  # as in diffusers' DreamBooth example; the engine splits it if memory is short
 KERNELS_A_STEP = 500  # outside the blocks, with the optimizer's
 KERNELS_A_BLOCK = 200
 USUAL_TEXT_TOKENS = 16
@@ -102,6 +103,8 @@ class Planner:
         passes = self.machine.devices * asked.gradient_accumulation_steps
         if asked.train_batch_size:
             return passes * asked.train_batch_size
+        if self.inputs.is_sd3:
+            return passes * math.ceil(SD3_BATCH / passes)
         return passes * min(math.ceil(self.usual_batch_size() / passes), self.images_that_fit(size))
 
     def usual_batch_size(self) -> int:

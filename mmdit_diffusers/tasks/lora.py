@@ -1,6 +1,7 @@
 """Training a LoRA adapter: attaching it, and merging it."""
 
 import copy
+import re
 
 import torch
 from diffusers.loaders import PeftAdapterMixin
@@ -18,7 +19,7 @@ def attach(model: MMDiTTransformer2DModel, lora: Lora, known_classes: int) -> No
     targets = [
         name
         for name, layer in model.named_modules()
-        if isinstance(layer, layer_types)
+        if isinstance(layer, layer_types) and re.fullmatch(lora.layer_names, name)
         if getattr(layer, "groups", 1) == 1  # peft cannot merge a depthwise one
     ]
     model.requires_grad_(False)
