@@ -17,6 +17,7 @@ from diffusers import AutoencoderKL
 from .config.conversion import convert
 from .config.file import read_config
 from .config.training import OptimizationConfig, TrainConfig
+from .data.fields import Batch
 from .data.load import DataSource, reading_report, refuse_inside
 from .data.source import Samples
 from .engine.budget import Budget
@@ -24,7 +25,8 @@ from .engine.checkpoint import Checkpoint, Run
 from .engine.copy_check import CopyCheck
 from .engine.display import open_display
 from .engine.endings import copies_lines, early_ending
-from .engine.fast_paths import build_step
+from .engine.fast_paths import build_step, choose_wishes
+from .engine.gathering import Gatherer
 from .engine.loop import Intervals, run_loop
 from .engine.monitor import Monitor
 from .engine.observer import RunObserver
@@ -33,8 +35,10 @@ from .engine.run_folder import RunFolder
 from .engine.runtime import Runtime
 from .engine.saving import Saver
 from .engine.settings import describe_settings
+from .engine.sharding import Sharding, sharded, wants_sharding
 from .engine.signals import deferring_signals
 from .engine.state import TrainState
+from .engine.step import Step
 from .engine.trackers import choose_trackers, start_tracker
 from .engine.validation import Validation, split_held_out
 from .engine.watch import Watch
@@ -172,32 +176,59 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
     if recipe.batching.held_out:
         samples, held_out = split_held_out(task, job.inputs, recipe.batching.held_out)
     source = build_source(samples, recipe.batching, runtime.device, runtime.rank, runtime.processes)
+    provenance = Provenance(config, job.inputs, job.run, runtime, job.dataset_id)
     runtime.wait_for_all()  # for slower caches
 
-    state = TrainState(task.model, recipe.optimization, runtime.device, runtime.precision, recipe.guide)
-    if start:
-        state.restore(start, runtime)
-        runtime.say(f"Resuming from {start.folder}, at step {state.progress.step}.")
-    runtime.say(f"Model: {describe_size(task)}; {recipe.summary()}")
-    runtime.say(f"Device: {runtime.describe()}, mixed precision {runtime.precision}")
-    runtime.say(f"Watch it: {shlex.join(['mmdit', 'demo', str(job.folder.path)])}")
-    trial_batches = [task.draw(*source.batch(index)) for index in range(2)]
-    step = build_step(config, task, state, runtime, job.budget, trial_batches)
-    observer = build_observer(job, task, state, held_out, len(source.share) // step.passes)
+    is_sharded = wants_sharding(config.device.shard, task.model, recipe, runtime)
+    wishes = choose_wishes(config.device, task.model, job.budget, runtime.device, is_sharded)
+    if wishes.recomputation:
+        task.enable_gradient_checkpointing()
+    with sharded(task.model, task.repeated_parts(), runtime) if is_sharded else contextlib.nullcontext() as sharding:
+        state = build_state(job, task, sharding, start)
+        runtime.say(f"Watch it: {shlex.join(['mmdit', 'demo', str(job.folder.path)])}")
+        trial_batches = [task.draw(*source.batch(index)) for index in range(2)]
+        step = build_step(config, wishes, task, state, runtime, trial_batches)
+        pass_size = len(source.share) // step.passes
+        observer = runtime.on_each(lambda: build_observer(job, task, state, provenance, held_out, pass_size))
+        batches = itertools.starmap(task.draw, source.batches(state.progress.step))
+        stop_signal = train_on(batches, job, step, observer)
+    return state.progress.step, stop_signal
 
-    progress = state.progress
-    batches = itertools.starmap(task.draw, source.batches(progress.step))
-    intervals = Intervals(config.output.checkpointing_steps, config.output.validation_steps)
+
+def train_on(batches: Iterator[Batch], job: Job, step: Step, observer: RunObserver) -> int:
+    """Returns the signal that ended it early, or 0."""
+    runtime = job.runtime
+    output = job.config.output
+    progress = step.state.progress
+    intervals = Intervals(output.checkpointing_steps, output.validation_steps)
     [progress.seconds] = runtime.largest(progress.seconds + time.time() - job.started_at)
     with deferring_signals() as stop, observer.monitor:
-        stop_signal = run_loop(step, batches, recipe.schedule, job.budget, intervals, runtime, observer, stop)
+        stop_signal = run_loop(step, batches, job.run.recipe.schedule, job.budget, intervals, runtime, observer, stop)
     if stop_signal:
         observer.monitor.display.note(f"Stopped at step {progress.step}. Run the same command to carry on.")
     else:
         runtime.say(f"Trained {progress.step:,} steps in {progress.seconds / 60:.1f} minutes.")
         if reason := early_ending(job.budget, progress):
             runtime.say(reason)
-    return progress.step, stop_signal
+    return stop_signal
+
+
+def build_state(job: Job, task: Task, sharding: Sharding | None, start: Checkpoint | None) -> TrainState:
+    runtime = job.runtime
+    recipe = job.run.recipe
+    replicas = sharding.replicas if sharding else runtime.everyone
+    state = TrainState(
+        task.model, recipe.optimization, runtime.device, runtime.precision, recipe.guide, replicas, sharding
+    )
+    if start:
+        state.restore(start, runtime)
+        runtime.say(f"Resuming from {start.folder}, at step {state.progress.step}.")
+    runtime.say(f"Model: {describe_size(task)}; {recipe.summary()}")
+    layout = f", sharded over {runtime.processes_here}" if sharding else ""
+    runtime.say(f"Device: {runtime.describe()}{layout}, mixed precision {runtime.precision}")
+    if sharding and runtime.processes_here == 1:
+        runtime.say("Sharding is among a machine's processes, so with one it saves no memory.")
+    return state
 
 
 def conclude(job: Job) -> None:
@@ -221,14 +252,15 @@ def build_task(job: Job) -> Task:
         return GenerationTask(recipe, job.inputs, runtime.device, runtime.precision, prompts, runtime.say)
 
 
-def build_observer(job: Job, task: Task, state: TrainState, held_out: Samples | None, pass_size: int) -> RunObserver:
+def build_observer(
+    job: Job, task: Task, state: TrainState, provenance: Provenance, held_out: Samples | None, pass_size: int
+) -> RunObserver:
     output = job.config.output
     runtime = job.runtime
     validation = None
-    if held_out:
+    if held_out and runtime.is_main:
         data = job.inputs.held_out or job.inputs.data
         validation = Validation(task, data, held_out, output.validation_features, runtime, pass_size)
-    provenance = Provenance(job.config, job.inputs, job.run, runtime, job.dataset_id)
     trackers = [start_tracker(name, job.folder.path, job.run.settings) for name in job.trackers if runtime.is_main]
     display = open_display(visible=runtime.is_main)
     status_folder = job.folder.path if runtime.is_main else None
@@ -239,8 +271,9 @@ def build_observer(job: Job, task: Task, state: TrainState, held_out: Samples | 
     watch = None
     if copy_check and job.budget.overfitting:
         watch = Watch(job.budget.overfitting, copy_check)
-    saver = Saver(task, state, job.folder, provenance, monitor, copy_check, output.previews)
-    return RunObserver(runtime, state, monitor, validation, watch, saver, job.uploads)
+    gatherer = Gatherer(state, runtime, job.folder)
+    saver = Saver(task, state, runtime, gatherer, job.folder, provenance, monitor, copy_check, output.previews)
+    return RunObserver(state, gatherer, monitor, validation, watch, saver, job.uploads)
 
 
 def check_global_batch(batch_size: int, asked: OptimizationConfig, runtime: Runtime) -> None:
@@ -288,5 +321,6 @@ def explaining_memory_errors() -> Iterator[None]:
             raise
         raise UserError(
             "Out of memory. Checkpoints that were saved are intact. Run again with a higher"
-            " --gradient_accumulation_steps (and --train_batch_size lower to match), or with --gradient_checkpointing."
+            " --gradient_accumulation_steps (and --train_batch_size lower to match), with --gradient_checkpointing,"
+            " or on several GPUs with --shard."
         ) from error

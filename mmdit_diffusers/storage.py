@@ -1,5 +1,6 @@
 """Writes that a kill, a power cut or a full disk cannot leave half done."""
 
+import filecmp
 import hashlib
 import json
 import os
@@ -42,6 +43,25 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def hard_link(source: Path, target: Path) -> bool:
+    """Whether it worked. Many file systems have none, such as exFAT and Google Drive."""
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:
+        return False
+    return True
+
+
+def same_contents(first: Path, second: Path) -> bool:
+    """Links to one file need no reading. Some file systems number all files alike, but those count no links."""
+    return (first.stat().st_nlink > 1 and first.samefile(second)) or filecmp.cmp(first, second, shallow=False)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    if not hard_link(source, target):
+        shutil.copyfile(source, target)
 
 
 def discard(path: Path) -> None:

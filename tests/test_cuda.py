@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import torch
-from helpers import draw, final_state, left_minus_right, tiny_pipeline, train
+from clusters import stored_state
+from helpers import draw, left_minus_right, tiny_pipeline, train
 from torch._dynamo.utils import counters
 
 from mmdit_diffusers import MMDiTPipeline
 from mmdit_diffusers.data.source import Samples
+from mmdit_diffusers.engine import gathering
 from mmdit_diffusers.graphs import Graph
 from mmdit_diffusers.recipe import defaults
 from mmdit_diffusers.recipe.schema import Whitening
@@ -36,7 +38,7 @@ def early_whitening(monkeypatch):
 
 def assert_close_runs(first, second, tolerance=0.05):
     """Each kind of state is held to its own size, since Adam's variance is a millionth of the weights'."""
-    first, second = final_state(first), final_state(second)
+    first, second = stored_state(first), stored_state(second)
     assert first["taken"] == second["taken"] > 0
     for kind in {name.partition("/")[0] for name in first if "/" in name}:
         a, b = (
@@ -95,6 +97,18 @@ def test_compiling_takes_the_same_steps(gpu, shapes, tmp_path):
     compiled = train(tmp_path / "compiled", shapes, STEPS, cuda_graph=gpu == "cuda", compile=True)
     assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]  # the last block differs
     assert_close_runs(plain, compiled)
+
+
+def test_sharding_takes_the_same_steps_and_resumes_whole(gpu, shapes, tmp_path, early_whitening, monkeypatch):
+    """One device runs all of it but the messages: FSDP's streams and casts, the trials, the files and the previews."""
+    flags = {"mixed_precision": "bf16", "patch_size": 4, "checkpointing_steps": 3, "gradient_checkpointing": True}
+    plain = train(tmp_path / "plain", shapes, 4, **flags, cuda_graph=False)
+    monkeypatch.setattr(gathering, "has_room", lambda *_: False)
+    sharded = train(tmp_path / "sharded", shapes, 4, **flags, shard=True, compile=gpu == "cuda", previews=gpu == "cuda")
+    assert_close_runs(plain, sharded)
+    assert json.loads((sharded / "model_index.json").read_text())["training"]["copies"]["samples"] > 0
+    shutil.rmtree(sharded / "checkpoint-4")
+    assert_close_runs(plain, train(sharded, shapes, 4, **flags, cuda_graph=False))
 
 
 def test_data_that_stays_on_disk_gives_the_same_steps(captioned, t5, tmp_path, monkeypatch):

@@ -1,12 +1,11 @@
 """A checkpoint's training state on disk."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ..errors import UserError
@@ -14,11 +13,12 @@ from ..hub import card
 from ..recipe.migration import current_settings, recipe_from_plan
 from ..recipe.schema import Recipe
 from ..storage import Json, digest_file, digest_values, read_json, write_json
+from . import state_files
 from .budget import Progress
+from .frozen import is_frozen
 
 FORMAT_VERSION = 3
 STATE = "state.json"
-TENSORS = "training_state.safetensors"
 
 
 class DamagedError(Exception):
@@ -48,6 +48,12 @@ def known_format(stored: Mapping[str, Json], where: Path) -> int:
     return version
 
 
+def digests(folder: Path, names: list[str]) -> dict[str, str]:
+    """Several at a time, since a sharded state is many large files."""
+    with ThreadPoolExecutor(8) as pool:
+        return dict(zip(names, pool.map(digest_file, [folder / name for name in names]), strict=True))
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
@@ -59,8 +65,8 @@ class Checkpoint:
         try:
             state = read_json(folder / STATE)
             version = known_format(state, folder)
-            for name, digest in state["files"].items():
-                if digest_file(folder / name) != digest:
+            for name, digest in digests(folder, list(state["files"])).items():
+                if digest != state["files"][name]:
                     raise DamagedError(f"{name} is not as it was written")
             return cls(folder, Run.from_dict(state["run"], version), Progress(**state["progress"]))
         except UserError:
@@ -68,19 +74,20 @@ class Checkpoint:
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedError(f"{type(error).__name__}: {error}") from error
 
-    def write(self, tensors: Mapping[str, Tensor]) -> None:
-        """Add the training state to a folder that holds the exported model, with checksums of both."""
-        save_file({name: tensor.cpu() for name, tensor in tensors.items()}, self.folder / TENSORS)
-        files = [path for path in self.folder.rglob("*") if path.is_file() and path.name not in card.COMPANIONS]
+    def seal(self) -> None:
+        """Add the progress to a folder that holds the exported model and the tensors, with checksums of both.
+
+        Frozen weights have none. Checkpoints share those, so damage there would condemn all, for no need.
+        """
+        files = [path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file()]
+        names = [file.as_posix() for file in files if file.name not in card.COMPANIONS and not is_frozen(file)]
         state = {
             "format_version": FORMAT_VERSION,
             "run": asdict(self.run),
             "progress": asdict(self.progress),
-            "files": {path.relative_to(self.folder).as_posix(): digest_file(path) for path in files},
+            "files": digests(self.folder, names),
         }
         write_json(self.folder / STATE, state)
 
     def load_into(self, tensors: Mapping[str, Tensor]) -> None:
-        with safe_open(self.folder / TENSORS, "pt") as file:
-            for name, tensor in tensors.items():
-                tensor.copy_(file.get_tensor(name))
+        state_files.read_into(tensors, self.folder)

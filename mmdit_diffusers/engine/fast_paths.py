@@ -19,6 +19,8 @@ from ..tasks import Task
 from ..trials import check_agreement, reason_of
 from .budget import Budget
 from .graphed_step import GraphedStep
+from .optimizer import trainable_parameters
+from .rehearsal import rehearsal
 from .runtime import Runtime
 from .state import TrainState
 from .step import Step, split_batch
@@ -36,6 +38,7 @@ TRIAL_LEARNING_RATE = 0.01
 @dataclass(frozen=True)
 class Wishes:
     recomputation: bool
+    recomputation_if_needed: bool  # a trial pass decides
     compilation: bool
     graphs: bool
 
@@ -45,60 +48,95 @@ def suits_compiling(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def choose_wishes(asked: DeviceConfig, model: nn.Module, budget: Budget, device: torch.device) -> Wishes:
+def survives_running_out(device: torch.device) -> bool:
+    """Elsewhere the system swaps, or kills the process."""
+    return device.type == "cuda"
+
+
+def choose_wishes(
+    asked: DeviceConfig, model: nn.Module, budget: Budget, device: torch.device, is_sharded: bool
+) -> Wishes:
     if asked.cuda_graph and not graphs.has_graphs(device):
         raise UserError("--cuda_graph needs a CUDA device.")
+    if asked.cuda_graph and is_sharded:
+        raise UserError("--cuda_graph cannot be used in a sharded run; leave it out, or pass --shard false.")
     is_large = sum(weight.numel() for weight in model.parameters()) >= RECOMPUTE_PARAMETERS
+    trains_little = sum(weight.numel() for weight in trainable_parameters(model).values()) < RECOMPUTE_PARAMETERS
+    # A large model's adapter leaves far more room for activations than its whole training state would.
+    may_have_room = is_large and trains_little and survives_running_out(device) and not is_sharded
     is_long = (budget.seconds or math.inf) >= COMPILE_SECONDS and (budget.steps or math.inf) >= COMPILE_STEPS
 
     def chosen(flag: bool | None, default: bool) -> bool:
         return default if flag is None else flag
 
     return Wishes(
-        recomputation=chosen(asked.gradient_checkpointing, is_large),
+        recomputation=chosen(asked.gradient_checkpointing, is_large and not may_have_room),
+        recomputation_if_needed=asked.gradient_checkpointing is None and may_have_room,
         compilation=chosen(asked.compile, suits_compiling(device) and (is_long or is_large)),
-        graphs=chosen(asked.cuda_graph, graphs.has_graphs(device) and not is_large),
+        graphs=chosen(asked.cuda_graph, graphs.has_graphs(device) and not is_large and not is_sharded),
     )
 
 
 def build_step(
-    config: TrainConfig, task: Task, state: TrainState, runtime: Runtime, budget: Budget, batches: Sequence[Batch]
+    config: TrainConfig, wishes: Wishes, task: Task, state: TrainState, runtime: Runtime, batches: Sequence[Batch]
 ) -> Step:
     """`batches` are two different ones: a graph is recorded on the first, and all is compared on the second."""
-    wishes = choose_wishes(config.device, task.model, budget, runtime.device)
-    if wishes.recomputation:
-        task.enable_gradient_checkpointing()
     step = Step(state, task.model, task.objective, runtime, config.optimization.gradient_accumulation_steps)
-    if not config.optimization.train_batch_size:
-        step.passes = passes_that_fit(step, batches[0])
+    may_split = not config.optimization.train_batch_size
+    tried = step
+    if state.sharding and (may_split or wishes.compilation):
+        tried = rehearsal(step)
+        state.optimizer.zero_gradients()  # which take their room in the trials too
+
+    if wishes.recomputation_if_needed and not passes_that_fit(tried, batches[0], may_split):
+        runtime.say("Memory is short, so activations are recomputed.")
+        task.enable_gradient_checkpointing()
+    if may_split:
+        step.passes = tried.passes = choose_passes(tried, batches[0])
 
     graphed = None
     if wishes.compilation or wishes.graphs:
-        with trial_weights(state):
-            trial = Trial(step, *batches)
+        with trial_weights(tried.state):
+            trial = Trial(tried, *batches)
             if wishes.compilation:
-                parts = task.repeated_parts()
-                if not attempt("compile", config.device.compile, runtime, lambda: trial.compile(parts)):
-                    uncompile(parts)
+                compile_if_sound(trial, task, config.device.compile)
             if wishes.graphs:
                 graphed = attempt("cuda_graph", config.device.cuda_graph, runtime, trial.record)
     if graphed:
         return graphed
     state.optimizer.drop_gradients()
-    step.model = runtime.wrap(task.model)
+    if not state.sharding:
+        step.model = runtime.wrap(task.model)
     return step
 
 
-def passes_that_fit(step: Step, batch: Batch) -> int:
+def compile_if_sound(trial: "Trial", task: Task, required: bool | None) -> None:
+    parts = task.repeated_parts()
+    names = [name for name, layer in task.model.named_modules() if layer in parts]
+    tried_parts = [trial.state.model.get_submodule(name) for name in names]
+    if not attempt("compile", required, trial.plain.runtime, lambda: trial.compile(tried_parts)):
+        uncompile(tried_parts)
+    elif tried_parts != parts:  # those were a rehearsal's
+        compile_parts(parts)
+
+
+def choose_passes(step: Step, batch: Batch) -> int:
+    passes = passes_that_fit(step, batch, may_split=True)
+    if passes is None:
+        raise UserError("Out of memory with one image at a time. Try --gradient_checkpointing, or a smaller model.")
+    if passes != step.passes:
+        images = len(batch["data"]) // passes
+        step.runtime.say(f"Memory is short, so each step runs in {passes} passes of {images} images.")
+    return passes
+
+
+def passes_that_fit(step: Step, batch: Batch, may_split: bool) -> int | None:
     """The fewest, from those asked for, into which the batch divides and for which every process has the memory."""
     images = len(batch["data"])
-    for passes in range(step.passes, images + 1, step.passes):
-        if images % passes or step.runtime.any(not fits(step, split_batch(batch, passes)[0])):
-            continue
-        if passes != step.passes:
-            step.runtime.say(f"Memory is short, so each step runs in {passes} passes of {images // passes} images.")
-        return passes
-    raise UserError("Out of memory with one image at a time. Try --gradient_checkpointing, or a smaller model.")
+    for passes in range(step.passes, (images if may_split else step.passes) + 1, step.passes):
+        if not images % passes and not step.runtime.any(not fits(step, split_batch(batch, passes)[0])):
+            return passes
+    return None
 
 
 def fits(step: Step, part: Batch) -> bool:
@@ -127,6 +165,11 @@ def attempt(flag: str, required: bool | None, runtime: Runtime, action: Callable
         raise UserError(f"--{flag} cannot be used here: {reason}.")
     runtime.say(f"Training goes on without --{flag}: {reason}.")
     return None
+
+
+def compile_parts(parts: Sequence[nn.Module]) -> None:
+    for part in parts:
+        part.forward = torch.compile(part.forward)  # unlike `Module.compile`, this can be undone
 
 
 def uncompile(parts: Sequence[nn.Module]) -> None:
@@ -175,8 +218,7 @@ class Trial:
         check_agreement(self.state.optimizer.gradients(), self.gradients, self.half_precision)
 
     def compile(self, parts: Sequence[nn.Module]) -> bool:
-        for part in parts:
-            part.forward = torch.compile(part.forward)  # unlike `Module.compile`, this can be undone
+        compile_parts(parts)
         self.check_gradients(self.plain)
         return True
 
@@ -184,7 +226,8 @@ class Trial:
         with preserved(self.state.changed_by_update()):
             graphed = GraphedStep(self.plain, self.example)
         self.check_gradients(graphed)
-        check_agreement(self.changes(graphed), self.changes(self.plain), self.half_precision)
+        if graphed.update_graph:
+            check_agreement(self.changes(graphed), self.changes(self.plain), self.half_precision)
         return graphed
 
     def changes(self, step: Step) -> list[Tensor]:

@@ -1,10 +1,17 @@
 """A training step that is replayed as CUDA graphs."""
 
+from collections.abc import Callable
+
 from torch import Size, Tensor
 
 from ..data.fields import Batch
 from ..graphs import Graph
+from ..trials import reason_of
 from .step import Step, split_batch
+
+
+def shapes_of(batch: Batch) -> tuple[Size, ...]:
+    return tuple(value.shape for value in batch.values())
 
 
 class GraphedStep(Step):
@@ -17,25 +24,31 @@ class GraphedStep(Step):
     def __init__(self, plain: Step, example: Batch) -> None:
         super().__init__(plain.state, plain.state.model, plain.objective, plain.runtime, plain.passes)
         self.state.optimizer.zero_gradients()  # the graphs will use these very tensors
-        self.pass_graphs: dict[tuple[Size, ...], Graph] = {}
-        self.pass_graph(split_batch(example, self.passes)[0])
-        self.update_graph = Graph(self.state.apply_gradients, {}, self.runtime.device)
+        part = split_batch(example, self.passes)[0]
+        self.pass_graphs = {shapes_of(part): Graph(self.backward, part, self.runtime.device)}
+        self.update_graph = None
+        if not self.state.optimizer.needs_other_processes:  # then it is large, and launching it costs little
+            self.update_graph = Graph(self.state.apply_gradients, {}, self.runtime.device)
 
-    def pass_graph(self, part: Batch) -> Graph:
-        shapes = tuple(value.shape for value in part.values())
-        if shapes not in self.pass_graphs:
-            self.pass_graphs[shapes] = Graph(self.backward, part, self.runtime.device)
-        return self.pass_graphs[shapes]
+    def pass_for(self, part: Batch) -> Callable[..., Tensor]:
+        shapes = shapes_of(part)
+        if self.pass_graphs and shapes not in self.pass_graphs:
+            try:
+                self.pass_graphs[shapes] = Graph(self.backward, part, self.runtime.device)
+            except RuntimeError as error:  # most likely for want of memory, which the other graphs hold
+                self.pass_graphs.clear()
+                self.runtime.say(f"Training goes on without --cuda_graph: {reason_of(error)}.")
+        return self.pass_graphs.get(shapes, self.backward)
 
     def compute_gradients(self, batch: Batch) -> Tensor:
         parts = split_batch(batch, self.passes)
-        graph = self.pass_graph(parts[0])  # first, since recording adds to the gradients
+        run_pass = self.pass_for(parts[0])  # first, since recording adds to the gradients
         self.state.optimizer.zero_gradients()
-        first, *rest = (graph(**part) for part in parts)
+        first, *rest = (run_pass(**part) for part in parts)
         return sum(rest, first)
 
     def share_gradients(self) -> None:
         self.runtime.average(self.state.optimizer.gradients())
 
     def apply_gradients(self) -> Tensor:
-        return self.update_graph()
+        return self.update_graph() if self.update_graph else super().apply_gradients()

@@ -1,11 +1,11 @@
 """The weaker model that sampling steers away from: the run's own average, as it was early on (Karras et al. 2024)."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
 from ..recipe import schema
+from ..tasks.weights import with_weights
+from .shards import local
 
 
 class Guide:
@@ -14,7 +14,7 @@ class Guide:
     def __init__(self, average: nn.Module, recipe: schema.Guide) -> None:
         self.recipe = recipe
         self.average = average
-        self.model = copy.deepcopy(average)
+        self.model = with_weights(average, {name: own.detach().clone() for name, own in average.named_parameters()})
 
     def tensors(self) -> dict[str, Tensor]:
         return {f"guide/{name}": weight.detach() for name, weight in self.model.named_parameters()}
@@ -24,4 +24,4 @@ class Guide:
         recipe = self.recipe
         is_too_weak = step <= recipe.least_steps and budget_share <= recipe.most_share
         if budget_share <= recipe.share or is_too_weak:
-            torch._foreach_copy_(list(self.model.parameters()), list(self.average.parameters()))
+            torch._foreach_copy_(list(map(local, self.model.parameters())), list(map(local, self.average.parameters())))

@@ -1,6 +1,5 @@
 """The training loop, the same for every task."""
 
-import functools
 import math
 import time
 from collections.abc import Iterable
@@ -115,10 +114,10 @@ def run_loop(
             saving = saving and (finished or not report.failures_in_a_row)
         observer.advance()
         if validating:
-            runtime.on_main(observer.validate)
+            observer.validate()
         if saving:
             before = clock.read()
-            runtime.on_main(functools.partial(observer.save, finished, in_a_hurry=bool(signal)))
+            observer.save(finished, in_a_hurry=bool(signal))
             clock.note_checkpoint(*runtime.largest(clock.read() - before))
         if finished or signal:
             return 0 if finished else int(signal)

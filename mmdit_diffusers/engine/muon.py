@@ -1,26 +1,22 @@
 """Muon (Jordan et al. 2024): momentum whose matrices are orthogonalised, here after whitening their inputs."""
 
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed import ProcessGroup
 
 from ..recipe.schema import Muon, Whitening
+from .exchange import Work, among_replicas, among_shards
+from .shards import shard_group, whole
 from .stacks import Stack, Update
 
 SMALL_PRODUCT = 10**6  # multiplications; below this, setting up a CPU's bf16 kernel takes longer than float32 does
-
-
-def gathered(tensor: Tensor) -> Tensor:
-    """Orthogonalising needs whole matrices."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def sharded_like(whole: Tensor, like: Tensor) -> Tensor:
-    if isinstance(like, DTensor):
-        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
-    return whole
+# Multiplications in one of a stack's products, from which sharing it out saves more time than the message takes.
+WORTH_SHARING = {"cpu": 10**7, "gpu": 2 * 10**9}
+ROUND_VALUES = 2**23  # that a process works on at once, which bounds the memory that sharing takes
 
 
 def orthogonalize(matrices: Tensor, recipe: Muon) -> Tensor:
@@ -51,12 +47,12 @@ class Whitener:
         self.inverse = torch.eye(inputs, dtype=dtype, device=device).repeat(count, 1, 1)
         self.is_inverted = False  # the inverse is not saved, but worked out again from the covariance
 
-    def refresh(self, momentum: Tensor, step: int) -> None:
+    def refresh(self, momentum: Callable[[], Tensor], step: int) -> None:
         recipe = self.recipe
         interval = recipe.early_interval if step < recipe.late_from_step else recipe.late_interval
         latest_refresh = step - step % interval
         if step == latest_refresh:
-            self.observe(gathered(momentum))
+            self.observe(momentum())
         if step == latest_refresh or not self.is_inverted:
             self.invert(recipe.damping * (1 + (recipe.onset_steps / (latest_refresh + 1)) ** 3))
 
@@ -77,10 +73,18 @@ class Whitener:
 
 
 class MuonStack(Stack):
-    """`shape` is (outputs, inputs); a convolution's kernel counts among its inputs."""
+    """`shape` is (outputs, inputs); a convolution's kernel counts among its inputs.
+
+    `replicas` are the processes that hold the same values as this one.
+    """
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], shape: tuple[int, ...], recipe: Muon, dtype: torch.dtype
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        shape: tuple[int, ...],
+        recipe: Muon,
+        dtype: torch.dtype,
+        replicas: ProcessGroup | None,
     ) -> None:
         super().__init__(parameters, shape)
         self.recipe = recipe
@@ -88,6 +92,18 @@ class MuonStack(Stack):
         self.whitener = None
         if recipe.whitening and shape[1] <= recipe.whitening.most_inputs:
             self.whitener = Whitener(len(parameters), shape[1], recipe.whitening, self.momentum.device, dtype)
+
+        self.orthogonalize: Work = functools.partial(orthogonalize, recipe=recipe)
+        self.processes = 1  # that share the work
+        self.shards = shard_group(self.parameters[0])
+        if self.shards:
+            self.orthogonalize = among_shards(self.orthogonalize, shape[0], self.shards)
+            self.processes *= self.shards.size()
+        multiplications = len(parameters) * math.prod(shape) * min(shape)
+        is_worth_it = multiplications >= WORTH_SHARING["cpu" if self.momentum.is_cpu else "gpu"]
+        if replicas and is_worth_it and len(parameters) > self.processes:
+            self.orthogonalize = among_replicas(self.orthogonalize, replicas)
+            self.processes *= replicas.size()
 
     def tensors(self) -> dict[str, Tensor]:
         if self.whitener is None:
@@ -97,16 +113,26 @@ class MuonStack(Stack):
 
     def refresh(self, step: int) -> None:
         if self.whitener:
-            self.whitener.refresh(self.momentum, step)
+            self.whitener.refresh(self.whole_momentum, step)
+
+    def whole_momentum(self) -> Tensor:
+        if not self.shards:
+            return self.momentum
+        return torch.stack([whole(matrix).flatten(1) for matrix in self.named("momentum", self.momentum).values()])
 
     def change(self, gradient: Tensor, update: Update) -> Tensor:
         recipe = self.recipe
         self.momentum.lerp_(gradient, update.blend(recipe.momentum))
         nesterov = gradient.lerp_(self.momentum, recipe.momentum)
-        direction = gathered(nesterov.to(self.dtype))
+        direction = nesterov.to(self.dtype)
         if self.whitener:
             direction = torch.bmm(direction, self.whitener.inverse)
-        direction = sharded_like(orthogonalize(direction, recipe), gradient)
+        if self.processes == 1:
+            gradient.copy_(self.orthogonalize(direction))
+        else:
+            at_once = self.processes * max(1, ROUND_VALUES // math.prod(self.shape))
+            for result, matrices in zip(gradient.split(at_once), direction.split(at_once), strict=True):
+                result.copy_(self.orthogonalize(matrices))
         # An orthogonal matrix's entries have an RMS of 1 / sqrt(its longer side).
         step_size = update.learning_rate * (-recipe.update_rms * max(self.shape) ** 0.5)
-        return gradient.copy_(direction).mul_(step_size)
+        return gradient.mul_(step_size)

@@ -1,10 +1,11 @@
-"""Everything that a run does besides training."""
+"""Everything that a run does besides training. All processes call each method, and the first does most of the work."""
 
 from dataclasses import dataclass
 
 from ..hub.uploads import Uploads
+from ..tasks.trained import Trained
+from .gathering import Gatherer
 from .monitor import Monitor
-from .runtime import Runtime
 from .saving import Saver
 from .state import TrainState
 from .step import StepReport
@@ -14,8 +15,8 @@ from .watch import Verdict, Watch
 
 @dataclass
 class RunObserver:
-    runtime: Runtime
     state: TrainState
+    gatherer: Gatherer
     monitor: Monitor
     validation: Validation | None
     watch: Watch | None
@@ -29,18 +30,21 @@ class RunObserver:
         self.monitor.record(report)
 
     def validate(self) -> None:
-        assert self.validation is not None
-        self.monitor.record_validation(self.validation.measure(self.state.trained()))
+        def measure(trained: Trained) -> None:
+            assert self.validation is not None
+            self.monitor.record_validation(self.validation.measure(trained))
+
+        self.gatherer.on_main(measure)
 
     def check_copies(self) -> None:
         """Only a model that passes is kept, for the run to fall back on."""
 
-        def judge() -> Verdict:
+        def judge(trained: Trained) -> Verdict:
             assert self.watch is not None
-            return self.watch.judge(self.state.trained())
+            return self.watch.judge(trained)
 
         progress = self.state.progress
-        verdict = self.runtime.on_main(judge)
+        verdict = self.gatherer.on_main(judge)
         if verdict is Verdict.PASSES:
             self.state.keep()
             progress.kept_step = progress.step

@@ -3,11 +3,13 @@
 from collections import defaultdict
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..recipe.schema import Optimization
 from .adamw import AdamWStack
-from .muon import MuonStack, gathered
+from .muon import MuonStack
+from .shards import local, shard_group
 from .stacks import Stack, Update, gradients
 
 Groups = dict[tuple[int, ...], dict[str, nn.Parameter]]  # by shape, then by name
@@ -27,10 +29,19 @@ def matrix_names(model: nn.Module) -> set[str]:
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, recipe: Optimization, muon_dtype: torch.dtype = torch.float32) -> None:
+    """`replicas` are the processes that hold the same values as this one. They share Muon's work."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Optimization,
+        muon_dtype: torch.dtype = torch.float32,
+        replicas: dist.ProcessGroup | None = None,
+    ) -> None:
         self.max_grad_norm = recipe.max_grad_norm
         trainable = trainable_parameters(model)
         self.parameters = list(trainable.values())
+        self.shards = shard_group(self.parameters[0])
 
         for_muon = matrix_names(model) if recipe.muon else set()
         matrices: Groups = defaultdict(dict)
@@ -42,7 +53,9 @@ class Optimizer:
                 others[tuple(parameter.shape)][name] = parameter
         self.muon_stacks = []
         if recipe.muon:
-            self.muon_stacks = [MuonStack(group, shape, recipe.muon, muon_dtype) for shape, group in matrices.items()]
+            self.muon_stacks = [
+                MuonStack(group, shape, recipe.muon, muon_dtype, replicas) for shape, group in matrices.items()
+            ]
         adamw_stacks = [AdamWStack(group, shape, recipe.adamw) for shape, group in others.items()]
         self.stacks: list[Stack] = [*adamw_stacks, *self.muon_stacks]
 
@@ -56,6 +69,10 @@ class Optimizer:
         self.learning_rate = torch.zeros((), device=device)
         self.steps_taken = torch.zeros((), device=device)
         self.failures_in_a_row = torch.zeros((), device=device)
+
+    @property
+    def needs_other_processes(self) -> bool:
+        return any(stack.processes > 1 for stack in self.muon_stacks)
 
     def tensors(self) -> dict[str, Tensor]:
         """Its whole state, under the names that checkpoints use, as views that can be saved or loaded into."""
@@ -81,10 +98,17 @@ class Optimizer:
         for stack in self.muon_stacks:
             stack.refresh(step)
 
+    def gradient_norm(self) -> Tensor:
+        norm = nn.utils.get_total_norm(self.gradients())
+        if self.shards:
+            dist.all_reduce(norm.square_(), group=self.shards)
+            norm.sqrt_()
+        return norm
+
     @torch.no_grad()
     def step(self, loss_scale: Tensor | float = 1.0) -> Update:
         """Apply the gradients, which are those of the loss times `loss_scale`, unless they are not finite."""
-        norm = gathered(nn.utils.get_total_norm(self.gradients())) / loss_scale
+        norm = self.gradient_norm() / loss_scale
         is_finite = norm.isfinite().float()
         self.failures_in_a_row.add_(1).mul_(1 - is_finite)
         update = Update(
@@ -94,7 +118,7 @@ class Optimizer:
             steps_taken=self.steps_taken.add_(is_finite).clamp(min=1),
         )
         for weight_decay, parameters in self.by_weight_decay.items():
-            torch._foreach_mul_(parameters, 1 - update.learning_rate * weight_decay)
+            torch._foreach_mul_(list(map(local, parameters)), 1 - update.learning_rate * weight_decay)
         for stack in self.stacks:
             stack.step(update)
         return update

@@ -1,6 +1,5 @@
 """A run's folder: who may use it, and how checkpoints are found, added, pruned and published."""
 
-import filecmp
 import itertools
 import re
 import shutil
@@ -10,14 +9,26 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
-from torch import Tensor
 
 from ..errors import UserError
 from ..hub import card
-from ..storage import PARTIAL, Json, atomically, discard, read_json, remove, rename, write_json
+from ..storage import (
+    PARTIAL,
+    Json,
+    atomically,
+    discard,
+    link_or_copy,
+    read_json,
+    remove,
+    rename,
+    same_contents,
+    write_json,
+)
 from .budget import Progress
-from .checkpoint import FORMAT_VERSION, STATE, TENSORS, Checkpoint, DamagedError, Run, known_format
+from .checkpoint import FORMAT_VERSION, STATE, Checkpoint, DamagedError, Run, known_format
+from .frozen import is_frozen, link_unchanged
 from .settings import check_same
+from .state_files import SHARDS, WHOLE
 
 RUN = "run.json"
 HARMLESS = re.compile(r"\..*|.*\.(log|out|err|ya?ml)|lost\+found")  # what a shell or scheduler puts there first
@@ -139,12 +150,14 @@ class RunFolder:
         except OSError as error:
             self.say(f"Could not delete {path} ({error}); training goes on.")
 
-    def save(self, progress: Progress, tensors: Mapping[str, Tensor], export: Callable[[Path], None]) -> Path:
+    def save(self, progress: Progress, write: Callable[[Path], None]) -> Path:
+        """`write` fills a new folder with the exported model and the training state."""
         folder = self.path / f"checkpoint-{progress.step}"
         try:
             with atomically(folder) as partial:
-                export(partial)
-                Checkpoint(partial, self.run, progress).write(tensors)
+                write(partial)
+                link_unchanged(partial, self.path)
+                Checkpoint(partial, self.run, progress).seal()
             for old in self.checkpoints()[self.keep :]:
                 self.prune(old, discard)
         except (OSError, SafetensorError) as error:
@@ -158,20 +171,24 @@ class RunFolder:
         try:
             files = [path for path in checkpoint.rglob("*") if path.is_file()]
             for path in sorted(files, key=lambda path: path.name in WRITTEN_LAST):
-                if path.name not in (STATE, TENSORS, card.CARD):
-                    self.publish_file(path, self.path / path.relative_to(checkpoint))
+                name = path.relative_to(checkpoint)
+                if name.parts[0] not in (STATE, WHOLE, SHARDS, card.CARD):
+                    self.publish_file(path, name)
             card.write_card(self.path)
             self.published_step = step
             self.write_record()
         except OSError as error:
             raise self.not_saved(step, error) from error
 
-    def publish_file(self, source: Path, target: Path) -> None:
-        if target.exists() and filecmp.cmp(source, target, shallow=False):
+    def publish_file(self, source: Path, name: Path) -> None:
+        """The trained weights are a copy, so that nothing which is done to them can reach the checkpoint."""
+        target = self.path / name
+        if target.exists() and same_contents(source, target):
             return
+        place = link_or_copy if is_frozen(name) else shutil.copyfile
         try:
             with atomically(target) as partial:
-                shutil.copyfile(source, partial)
+                place(source, partial)
         except PermissionError as error:
             if target.name not in (card.SAMPLES, card.LOSS_PLOT):  # a viewer may keep these open for hours
                 raise

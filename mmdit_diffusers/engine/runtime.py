@@ -1,7 +1,7 @@
 """The device, the precision and the processes of one run, and the few things that those must agree on."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TypeVar, cast
@@ -17,7 +17,8 @@ from ..errors import UserError
 
 T = TypeVar("T")
 
-UNSUPPORTED = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "sharding"}
+UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "PARALLELISM_CONFIG": "a parallelism config"}
+HOST_TIMEOUT = timedelta(days=7)  # a process may fill a cache for days
 
 
 def is_set(variable: str) -> bool:
@@ -27,7 +28,9 @@ def is_set(variable: str) -> bool:
 def refuse_unsupported_launch() -> None:
     for variable, name in UNSUPPORTED.items():
         if is_set(f"ACCELERATE_USE_{variable}"):
-            raise UserError(f"accelerate is set up for {name}, which is not supported. Use plain DDP (--multi_gpu).")
+            raise UserError(f"accelerate is set up for {name}, which is not supported. Use --multi_gpu or --use_fsdp.")
+    if is_set("ACCELERATE_USE_FSDP") and is_set("FSDP_OFFLOAD_PARAMS"):
+        raise UserError("accelerate's fsdp_offload_params is not supported; set it to false.")
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") not in hardware.DTYPES:
         raise UserError("accelerate's mixed precision must be no, bf16 or fp16.")
     if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
@@ -46,6 +49,13 @@ def current_device() -> torch.device:
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
+def processes_of_machine(local_ranks: list[int], rank: int) -> int:
+    """Launchers number the processes machine by machine, and those of each machine again from 0."""
+    first = rank - local_ranks[rank]
+    later_firsts = (other for other in range(rank + 1, len(local_ranks)) if local_ranks[other] == 0)
+    return next(later_firsts, len(local_ranks)) - first
+
+
 class Runtime:
     """accelerate sets the processes up. Its `Accelerator` is not used, as that fixes one precision for a process."""
 
@@ -60,8 +70,19 @@ class Runtime:
         self.processes: int = state.num_processes
         self.rank: int = state.process_index
         self.host_group = None
-        if self.processes > 1:  # agreeing then never waits for a GPU, and a rank may fill a cache for days
-            self.host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+        if self.processes > 1:  # agreeing then never waits for a GPU
+            self.host_group = self.host_subgroup(range(self.processes))
+        self.processes_here = processes_of_machine(self.gather(state.local_process_index), self.rank)
+
+    def host_subgroup(self, ranks: range) -> dist.ProcessGroup | None:
+        """All processes must call this. Those that are not among `ranks` get None."""
+        group = dist.new_group(list(ranks), HOST_TIMEOUT, backend="gloo")
+        return cast(dist.ProcessGroup, group) if self.rank in ranks else None
+
+    @property
+    def everyone(self) -> dist.ProcessGroup | None:
+        """For tensors on the device; None in a single process."""
+        return dist.group.WORLD if self.processes > 1 else None
 
     @property
     def is_main(self) -> bool:
@@ -102,6 +123,18 @@ class Runtime:
             raise outcome[0]
         return cast(T, outcome[0])
 
+    def on_each(self, action: Callable[[], T]) -> T:
+        """Run on all processes; each gets its own result, or the first error of any."""
+        failure = None
+        try:
+            result = action()
+        except (ValueError, OSError) as error:
+            failure = error
+        for failure_of_any in self.gather(failure):
+            if failure_of_any:
+                raise failure_of_any
+        return result
+
     def gather(self, value: T) -> list[T]:
         """That of each process, in their order."""
         if self.processes == 1:
@@ -109,12 +142,6 @@ class Runtime:
         values = [value] * self.processes
         dist.all_gather_object(values, value, self.host_group)
         return values
-
-    def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite them with the first process's, so that machines need no common disk."""
-        if self.processes > 1:
-            for tensor in tensors:
-                dist.broadcast(tensor, 0)
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """In place, over the processes, in one message."""

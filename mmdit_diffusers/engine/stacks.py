@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from .shards import local, sharded_like
+
 
 @dataclass(frozen=True)
 class Update:
@@ -31,23 +33,30 @@ class Update:
 
 
 class Stack:
-    """The parameters stay ordinary ones, sharded or not. Only the optimizer's state is stored stacked."""
+    """The parameters stay ordinary ones, sharded or not. Only the optimizer's state is stored stacked.
+
+    Of sharded parameters, all here sees only this process's rows.
+    """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], shape: tuple[int, ...]) -> None:
         self.names = list(parameters)
         self.parameters: list[Tensor] = list(parameters.values())
         self.shape = shape
-        self.momentum = torch.zeros_like(self.stacked(self.parameters).detach())  # (parameters, *shape)
+        first = local(self.parameters[0].detach())
+        self.parameter_shapes = [local(parameter.detach()).shape for parameter in self.parameters]
+        self.local_shape = (*first.shape[:1], *shape[1:])
+        self.momentum = first.new_zeros(len(parameters), *self.local_shape)
 
     def stacked(self, tensors: Iterable[Tensor]) -> Tensor:
-        return torch.stack([shaped(tensor, self.shape) for tensor in tensors])
+        return torch.stack([shaped(tensor, self.local_shape) for tensor in tensors])
 
     def unstacked(self, stack: Tensor) -> list[Tensor]:
         """Views, each shaped like its parameter."""
-        return [shaped(row, parameter.shape) for row, parameter in zip(stack.unbind(), self.parameters, strict=True)]
+        return [shaped(row, shape) for row, shape in zip(stack.unbind(), self.parameter_shapes, strict=True)]
 
     def named(self, kind: str, stack: Tensor) -> dict[str, Tensor]:
-        return {f"{kind}/{name}": view for name, view in zip(self.names, self.unstacked(stack), strict=True)}
+        views = map(sharded_like, self.unstacked(stack), self.parameters)
+        return {f"{kind}/{name}": view for name, view in zip(self.names, views, strict=True)}
 
     def tensors(self) -> dict[str, Tensor]:
         return self.named("momentum", self.momentum)
@@ -58,7 +67,7 @@ class Stack:
 
     def step(self, update: Update) -> None:
         gradient = self.stacked(gradients(self.parameters)).mul_(update.gradient_factor).nan_to_num_(0, 0, 0)
-        torch._foreach_add_(self.parameters, self.unstacked(self.change(gradient, update)))
+        torch._foreach_add_(list(map(local, self.parameters)), self.unstacked(self.change(gradient, update)))
 
 
 def shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -67,10 +76,10 @@ def shaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """A parameter that the loss has not reached is given a gradient of zero."""
+    """This process's rows of them. A parameter that the loss has not reached is given a gradient of zero."""
     found = []
     for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        found.append(parameter.grad)
+        found.append(local(parameter.grad))
     return found

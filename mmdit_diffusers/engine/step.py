@@ -1,10 +1,12 @@
 """One optimizer step, which never waits for the device."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.fields import Batch
@@ -25,6 +27,20 @@ class StepReport:
 
 def split_batch(batch: Batch, passes: int) -> list[Batch]:
     return [{name: value.chunk(passes)[index] for name, value in batch.items()} for index in range(passes)]
+
+
+@contextlib.contextmanager
+def postponing_exchange(model: nn.Module) -> Iterator[None]:
+    """Gradients add up here until the last pass. Sharded ones still leave for their process, but not the machine."""
+    if isinstance(model, DistributedDataParallel):
+        with model.no_sync():
+            yield
+    elif isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(False)
+        yield
+        model.set_requires_all_reduce(True)
+    else:
+        yield
 
 
 class Step:
@@ -56,13 +72,12 @@ class Step:
     def compute_gradients(self, batch: Batch) -> Tensor:
         self.state.optimizer.drop_gradients()
         *earlier, last = split_batch(batch, self.passes)
-        is_shared = isinstance(self.model, DistributedDataParallel)
-        with self.model.no_sync() if is_shared else contextlib.nullcontext():  # type: ignore[operator]
+        with postponing_exchange(self.model) if earlier else contextlib.nullcontext():
             losses = [self.backward(**part) for part in earlier]
         return sum(losses, self.backward(**last))
 
     def share_gradients(self) -> None:
-        """The wrapper has done so already, while the last pass ran."""
+        """DDP or FSDP has done so already, while the last pass ran."""
 
     def apply_gradients(self) -> Tensor:
         return self.state.apply_gradients()

@@ -9,12 +9,13 @@ import pytest
 import stand_in
 import test_cuda
 import torch
+from clusters import assert_same_stored
 from helpers import assert_same_state, draw, exit_codes, start, start_ranks, tiny_pipeline, train, train_words
 from test_cuda import early_whitening, replays  # noqa: F401
 from torch._inductor import config as inductor
 
 from mmdit_diffusers import modeling_mmdit
-from mmdit_diffusers.engine import fast_paths
+from mmdit_diffusers.engine import fast_paths, muon
 from mmdit_diffusers.engine.checkpoint import Checkpoint
 from mmdit_diffusers.engine.ema import Ema
 from mmdit_diffusers.engine.muon import Whitener
@@ -123,18 +124,23 @@ def with_graphs():
     stand_in.install(pytest.MonkeyPatch())
 
 
+def with_graphs_and_muon_shared_out():
+    with_graphs()
+    muon.WORTH_SHARING["cpu"] = 0
+
+
 def with_graphs_that_fail_in_one_process():
     with_graphs()
     if os.environ["RANK"] == "1":
         go_round_the_graph(pytest.MonkeyPatch())
 
 
-@pytest.mark.parametrize("prepare", [with_graphs, with_graphs_that_fail_in_one_process])
+@pytest.mark.parametrize("prepare", [with_graphs_and_muon_shared_out, with_graphs_that_fail_in_one_process])
 def test_two_ranks_agree_on_graphs_and_match_one_process(prepare, shapes, plain, tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
     ranks = start_ranks(["train", *train_words(run, shapes, train_batch_size=2)], log, prepare=prepare)
     assert exit_codes(*ranks) == [0, 0], log.read_text()
-    assert ("it failed in another process" in log.read_text()) == (prepare is not with_graphs)
+    assert ("it failed in another process" in log.read_text()) == (prepare is with_graphs_that_fail_in_one_process)
     assert_same_state(plain, run, 1e-4)
 
 
@@ -157,6 +163,30 @@ def test_running_out_of_memory_splits_the_batch_unless_its_size_was_given(shapes
     assert exit_codes(*(start(["train", *words], log, with_little_memory) for words in (chosen, given))) == [0, 1]
     assert "8 passes of 8 images" in log.read_text() and "error: Out of memory" in log.read_text()
     assert_same_state(tmp_path / "None", train(tmp_path / "whole", shapes, 3, train_batch_size=None), 1e-4)
+
+
+def test_a_large_models_adapter_recomputes_only_if_it_must(shapes, trained, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fast_paths, "RECOMPUTE_PARAMETERS", 100_000)
+    monkeypatch.setattr(fast_paths, "survives_running_out", lambda device: True)
+    recomputed, losses, spare_bytes = [], Denoising.losses, [0]
+
+    def needy(objective, model, batch):
+        recomputed.append(model.gradient_checkpointing)
+        torch.empty(0 if model.gradient_checkpointing else spare_bytes[0], dtype=torch.uint8)
+        return losses(objective, model, batch)
+
+    monkeypatch.setattr(Denoising, "losses", needy)
+    train(tmp_path, shapes, 1, pretrained_model_name_or_path=trained, rank=1)
+    spare_bytes[0] = 2**58
+    train(tmp_path, shapes, 2, pretrained_model_name_or_path=trained, rank=1)
+    assert recomputed == [False, False, False, True] and capsys.readouterr().out.count("are recomputed") == 1
+
+
+def test_a_sharded_run_tries_compiling_on_a_stand_in(compiling_by_default, shapes, plain, tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda forward: compiled.append(type(forward.__self__).__name__) or forward)
+    assert_same_stored(plain, train(tmp_path, shapes, shard=True), 1e-4)
+    assert compiled == ["Block", "Block", "FSDPBlock", "FSDPBlock"]
 
 
 def test_the_cuda_tests_notice_a_run_that_loads_nothing(gpu, shapes, tmp_path, capsys, monkeypatch):

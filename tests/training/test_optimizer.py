@@ -149,7 +149,7 @@ def compare_sharded_with_whole(rank, port):
             (model(batch, 500).sample - batch).square().mean().backward()
             optimizer.prepare(step, 0.01)
             optimizer.step()
-    assert all(stack.momentum.to_local().numel() < stack.momentum.numel() for stack in optimizer.stacks)
+    assert all(stack.momentum.shape[1] < stack.shape[0] for stack in optimizer.stacks)
     result = {name: weight.full_tensor() for name, weight in sharded.named_parameters()}
     torch.testing.assert_close(result, dict(whole.named_parameters()), atol=1e-4, rtol=0)
     dist.destroy_process_group()

@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import snapshot, train
+import torch
+from helpers import draw, snapshot, train
 
-from mmdit_diffusers import storage
+from mmdit_diffusers import MMDiTPipeline, storage
 
 
 def checkpoints(folder):
@@ -21,6 +22,33 @@ def test_a_checkpoint_that_was_moved_and_linked_back_is_pruned_and_left_whole(sh
     kept = snapshot(tmp_path / "kept")
     assert checkpoints(train(run, shapes, 8, checkpointing_steps=2)) == ["checkpoint-6", "checkpoint-8"]
     assert snapshot(tmp_path / "kept") == kept
+
+
+def no_links(*_):
+    raise PermissionError(1, "Operation not permitted")
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_frozen_parts_are_stored_once_and_travel_with_a_checkpoint(
+    has_links, captioned, t5, vae, tmp_path, monkeypatch
+):
+    if not has_links:
+        monkeypatch.setattr(Path, "hardlink_to", no_links)
+    flags = {"text_encoder": t5, "vae": vae, "checkpointing_steps": 1}
+    run = train(tmp_path / "run", captioned, 2, **flags)
+    for component, copies in [("text_encoder", 1), ("vae", 1), ("transformer", 3)]:
+        files = list(run.glob(f"**/{component}/*.safetensors"))
+        assert len(files) == 3 and len({file.stat().st_ino for file in files}) == (copies if has_links else 3)
+    expected = draw(MMDiTPipeline.from_pretrained(run), "left", num_inference_steps=1)
+    elsewhere = shutil.copytree(run / "checkpoint-2", tmp_path / "elsewhere")
+
+    # Damage to the one copy loses no training, and the next checkpoint mends it.
+    (run / "checkpoint-2" / "vae" / "diffusion_pytorch_model.safetensors").write_bytes(b"damaged")
+    if has_links:
+        MMDiTPipeline.from_pretrained(train(run, captioned, 3, **flags))
+        assert checkpoints(run) == ["checkpoint-2", "checkpoint-3"]
+    shutil.rmtree(run)
+    assert torch.equal(draw(MMDiTPipeline.from_pretrained(elsewhere), "left", num_inference_steps=1), expected)
 
 
 def hold(monkeypatch, is_held):

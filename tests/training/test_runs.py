@@ -80,7 +80,7 @@ def test_a_cascade(shapes, trained, tmp_path):
     train(tmp_path / "up", shapes, 40, resolution=16, upsample_from=8, previews=True)
     mmdit("sample", trained, upsampler=tmp_path / "up", output=tmp_path / "out", num_images=1)
 
-    images = read_images([Image.open(path) for path in sorted((tmp_path / "out").iterdir())], 3)
+    images = read_images([Image.open(path) for path in sorted((tmp_path / "out").glob("*.png"))], 3)
     assert images.shape == (2, 3, 16, 16)
     assert_sides(*images.chunk(2))
     with pytest.raises(ValueError, match="small pictures"):
@@ -302,7 +302,7 @@ def test_running_out_of_memory_is_one_message_and_the_run_can_start_again(shapes
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
-        ("ACCELERATE_USE_FSDP", "true", "FSDP"),
+        ("ACCELERATE_USE_PARALLELISM_CONFIG", "true", "parallelism config"),
         ("ACCELERATE_USE_DEEPSPEED", "true", "DeepSpeed"),
         ("ACCELERATE_MIXED_PRECISION", "fp8", "bf16 or fp16"),
         ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "2", "after the script's name"),

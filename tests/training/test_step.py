@@ -16,6 +16,7 @@ from mmdit_diffusers import api
 from mmdit_diffusers.data import source as sources
 from mmdit_diffusers.data.captions import Captions
 from mmdit_diffusers.data.draws import Draws
+from mmdit_diffusers.engine.graphed_step import GraphedStep
 from mmdit_diffusers.engine.runtime import Runtime
 from mmdit_diffusers.engine.state import TrainState
 from mmdit_diffusers.engine.step import Step
@@ -57,6 +58,20 @@ def test_loss_scaling_does_not_change_the_step():
     plain(batch, 0.01)
     scaled(batch, 0.01)
     torch.testing.assert_close(scaled.state.tensors(), plain.state.tensors())
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_batches_of_several_shapes_get_a_graph_each_or_none(has_room, graphs_on_cpu, monkeypatch, capsys):
+    plain, square = make_step(scaled=False)
+    graphed = GraphedStep(plain, square)
+    if not has_room:
+        monkeypatch.setattr("mmdit_diffusers.engine.graphed_step.Graph", lambda *_: torch.empty(2**58))
+    for step, size in enumerate([(4, 12), (8, 8), (4, 12)]):
+        batch = plain.objective.draw({"data": torch.ones(4, 3, *size)}, Draws(0, step, 4, range(4), CPU))
+        plain.state.optimizer.zero_gradients()
+        expected = [plain.backward(**batch), *map(torch.clone, plain.state.optimizer.gradients())]
+        torch.testing.assert_close([graphed.compute_gradients(batch), *plain.state.optimizer.gradients()], expected)
+    assert len(graphed.pass_graphs) == 2 * has_room and capsys.readouterr().out.count("without") == (not has_room)
 
 
 class Audit(TorchDispatchMode):
