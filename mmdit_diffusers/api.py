@@ -27,6 +27,7 @@ from .engine.display import open_display
 from .engine.endings import copies_lines, early_ending
 from .engine.fast_paths import build_step, choose_wishes
 from .engine.gathering import Gatherer
+from .engine.hub_start import fetch_start, run_on_hub
 from .engine.loop import Intervals, run_loop
 from .engine.monitor import Monitor
 from .engine.observer import RunObserver
@@ -44,6 +45,7 @@ from .engine.validation import Validation, split_held_out
 from .engine.watch import Watch
 from .errors import UserError
 from .hardware import is_out_of_memory
+from .hub.backups import Backups
 from .hub.uploads import Uploads
 from .inputs import Inputs, load_inputs
 from .pipeline import MMDiTPipeline
@@ -75,6 +77,7 @@ class Job:
     budget: Budget
     folder: RunFolder
     uploads: Uploads
+    backups: Backups
     trackers: list[str]
     dataset_id: str | None  # on the Hub, for the card
     started_at: float
@@ -119,15 +122,18 @@ def run_training(config: TrainConfig, runtime: Runtime, started_at: float, data:
         job, start = open_job(config, runtime, folder, started_at, data)
         if start and job.budget.is_spent(start.progress):
             steps = start.progress.step
+            last = start.folder
             runtime.on_main(lambda: folder.publish(start.folder, steps))  # a kill may have come just before that
             remedy = early_ending(job.budget, start.progress) or "A longer budget extends it."
             runtime.say(f"This run is already finished, at step {steps}. {remedy}")
         else:
             steps, stop_signal = fit(job, start)
+            last = folder.checkpoint_path(steps)
             if stop_signal:
+                runtime.on_main(lambda: job.backups.finish(last))
                 signal.raise_signal(stop_signal)  # for whatever handled it before
                 return steps
-        runtime.on_main(lambda: conclude(job))
+        runtime.on_main(lambda: conclude(job, last))
         return steps
 
 
@@ -147,8 +153,14 @@ def open_job(
     settings = describe_settings(config, inputs)
     if runtime.any(runtime.on_main(lambda: settings) != settings):
         raise UserError("The machines of this run have different data or settings.")
-    start = runtime.on_main(lambda: folder.find_start(config.output.resume_from_checkpoint, settings))
-    if start:
+    asked = config.output.resume_from_checkpoint
+    start = runtime.on_main(lambda: folder.find_start(asked, settings))
+    backups = Backups(config.hub, folder.path, runtime.say)
+    runtime.on_main(backups.prepare)
+    from_hub = runtime.on_main(lambda: run_on_hub(backups, start, settings, asked))
+    if from_hub:
+        run = from_hub
+    elif start:
         run = start.run
     else:
         run = runtime.on_main(lambda: Run(uuid.uuid4().hex, settings, choose_recipe(config, inputs, runtime.machine())))
@@ -158,11 +170,13 @@ def open_job(
     uploads = Uploads(config.hub, folder.path, runtime.say)
     runtime.on_main(lambda: uploads.prepare(run.id))
     runtime.on_main(lambda: folder.begin(run))
+    if from_hub:
+        start = runtime.on_main(lambda: fetch_start(backups, folder))
     overfitting = None if config.hub.allow_copies else run.recipe.overfitting
     budget = Budget.of(config.budget, len(inputs.data), batch_size, overfitting)
     is_bundled = source is None and not config.data.dataset_name
     dataset_id = "mnist" if is_bundled else hub_id(config.data.dataset_name)
-    return Job(config, runtime, inputs, run, budget, folder, uploads, trackers, dataset_id, started_at), start
+    return Job(config, runtime, inputs, run, budget, folder, uploads, backups, trackers, dataset_id, started_at), start
 
 
 def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
@@ -231,14 +245,17 @@ def build_state(job: Job, task: Task, sharding: Sharding | None, start: Checkpoi
     return state
 
 
-def conclude(job: Job) -> None:
+def conclude(job: Job, last_checkpoint: Path) -> None:
     folder = job.folder.path
     for line in copies_lines(folder, job.config.hub.allow_copies):
         job.runtime.say(line)
     if picture := job.folder.latest_picture():
         job.runtime.say(f"Samples: {picture}")
     job.runtime.say(f"{'Autoencoder' if job.run.recipe.autoencoding else 'Pipeline'}: {folder}")
-    job.uploads.finish()
+    try:
+        job.uploads.finish()
+    finally:  # a model that is refused must not be lost with the disk
+        job.backups.finish(last_checkpoint)
 
 
 def build_task(job: Job) -> Task:
@@ -273,7 +290,7 @@ def build_observer(
         watch = Watch(job.budget.overfitting, copy_check)
     gatherer = Gatherer(state, runtime, job.folder)
     saver = Saver(task, state, runtime, gatherer, job.folder, provenance, monitor, copy_check, output.previews)
-    return RunObserver(state, gatherer, monitor, validation, watch, saver, job.uploads)
+    return RunObserver(state, gatherer, monitor, validation, watch, saver, job.uploads, job.backups)
 
 
 def check_global_batch(batch_size: int, asked: OptimizationConfig, runtime: Runtime) -> None:

@@ -34,11 +34,11 @@ class Repository:
     private: bool
     commits: dict = field(default_factory=lambda: {"0" * 40: {}})
     quota: float = float("inf")  # bytes of weights, over the whole history
+    large: dict = field(default_factory=dict)  # SHA-256: first name and size. As on the Hub, they outlive their commits
 
     @property
     def used(self):
-        blobs = {data for files in self.commits.values() for name, data in files.items() if "safetensors" in name}
-        return sum(map(len, blobs))
+        return sum(size for _, size in self.large.values())
 
     @property
     def head(self):
@@ -50,8 +50,27 @@ class Repository:
 
     def commit(self, changes):
         files = {name: data for name, data in (self.files | changes).items() if data is not None}
-        self.commits[hashlib.sha1(repr((len(self.commits), files.keys())).encode()).hexdigest()] = files
+        self.commits[hashlib.sha1(repr((self.head, files.keys())).encode()).hexdigest()] = files
+        for name, data in changes.items():
+            if data is not None and name.endswith(".safetensors"):
+                self.large.setdefault(hashlib.sha256(data).hexdigest(), (name, len(data)))
         return self.head
+
+    def squash(self):
+        self.commit({})
+        self.commits = {self.head: self.files}
+
+    def erase(self, oids):
+        for files in self.commits.values():
+            files.update({name: b"" for name, data in files.items() if hashlib.sha256(data).hexdigest() in oids})
+        self.large = {oid: entry for oid, entry in self.large.items() if oid not in oids}
+
+
+def tree_entry(name, data):
+    entry = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+    if name.endswith(".safetensors"):
+        entry["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+    return entry
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -96,11 +115,19 @@ class Handler(BaseHTTPRequestHandler):
             hub.repos.setdefault(name, Repository(bool(asked.get("private")) or asked.get("visibility") == "private"))
             return self.reply({"url": f"{hub.url}/{name}"}, status)
 
-        match = re.fullmatch(r"(?:/api/models)?/([\w-]+/[\w-]+)(?:\.git)?(?:/(\w+)/([^/]+)/?(.*))?", path)
+        match = re.fullmatch(r"(?:/api/models)?/([\w-]+/[\w-]+)(?:\.git)?(?:/([\w-]+)/?([^/]+)?/?(.*))?", path)
         name, action, revision, rest = match.groups() if match else (None,) * 4
         repo = hub.repos.get(name)
         if repo is None or (repo.private and token not in (WRITE_TOKEN, READ_TOKEN)):
             return self.reply({"error": "no such repo"}, 404, X_Error_Code="RepoNotFound")
+        if action == "super-squash":
+            return self.reply(repo.squash() or {})
+        if action == "lfs-files" and revision == "batch":
+            return self.reply(repo.erase(json.loads(body)["deletions"]["sha"]) or {})
+        if action == "lfs-files":
+            common = {"oid": "0" * 40, "pushedAt": "2026-01-01T00:00:00.000Z"}
+            listed = repo.large.items()
+            return self.reply([common | {"fileOid": oid, "filename": f, "size": size} for oid, (f, size) in listed])
         if action == "preupload":
             modes = {True: "lfs", False: "regular"}
             paths = [file["path"] for file in json.loads(body)["files"]]
@@ -128,15 +155,14 @@ class Handler(BaseHTTPRequestHandler):
         if sha not in repo.commits:
             return self.reply({"error": "no such revision"}, 404, X_Error_Code="RevisionNotFound")
         files = repo.commits[sha]
-        oids = {file: hashlib.sha1(data).hexdigest() for file, data in files.items()}
         if action == "tree":
-            return self.reply([{"type": "file", "path": f, "size": len(files[f]), "oid": oids[f]} for f in files])
+            return self.reply([tree_entry(*file) for file in files.items()])
         if action != "resolve":
             siblings = [{"rfilename": file} for file in files]
             return self.reply({"id": name, "sha": sha, "private": repo.private, "siblings": siblings})
         if rest not in files:
             return self.reply({"error": "no such file"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
-        return self.reply(files[rest], ETag=f'"{oids[rest]}"', X_Repo_Commit=sha)
+        return self.reply(files[rest], ETag=f'"{hashlib.sha1(files[rest]).hexdigest()}"', X_Repo_Commit=sha)
 
     do_GET = do_HEAD = do_POST = do_PUT = serve
 

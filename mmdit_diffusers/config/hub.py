@@ -23,6 +23,8 @@ class HubConfig:
 
     # Push the pipeline at the end, and checkpoints along the way, ever more rarely.
     push_to_hub: bool = False
+    # Keep the latest checkpoint in the private repo OWNER/NAME-checkpoints, and carry on from there on an empty disk.
+    hub_checkpoints: bool = False
     # The repo, as OWNER/NAME.
     hub_model_id: str | None = None
     # Allow a public repo. Without this, a new repo is private and a public one is refused.
@@ -35,8 +37,9 @@ class HubConfig:
     license: str = UNKNOWN_LICENSE
 
     def __post_init__(self) -> None:
-        if self.push_to_hub and not self.hub_model_id:
-            raise UserError("--push_to_hub needs --hub_model_id.")
-        if self.hub_model_id and not self.push_to_hub:
-            raise UserError("--hub_model_id needs --push_to_hub.")
+        uses = [name for name in ("push_to_hub", "hub_checkpoints") if getattr(self, name)]
+        if uses and not self.hub_model_id:
+            raise UserError(f"--{uses[0]} needs --hub_model_id.")
+        if self.hub_model_id and not uses:
+            raise UserError("--hub_model_id needs --push_to_hub or --hub_checkpoints.")
         check_license(self.license)

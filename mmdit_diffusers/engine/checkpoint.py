@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..hub import card
+from ..hub.files import STATE
 from ..recipe.migration import current_settings, recipe_from_plan
 from ..recipe.schema import Recipe
 from ..storage import Json, digest_file, digest_values, read_json, write_json
@@ -18,7 +19,6 @@ from .budget import Progress
 from .frozen import is_frozen
 
 FORMAT_VERSION = 3
-STATE = "state.json"
 
 
 class DamagedError(Exception):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ..hub.backups import Backups
 from ..hub.uploads import Uploads
 from ..tasks.trained import Trained
 from .gathering import Gatherer
@@ -22,6 +23,7 @@ class RunObserver:
     watch: Watch | None
     saver: Saver
     uploads: Uploads
+    backups: Backups
 
     def advance(self) -> None:
         self.monitor.advance()
@@ -55,5 +57,6 @@ class RunObserver:
 
     def save(self, finished: bool, in_a_hurry: bool) -> None:
         checkpoint = self.saver.save(finished, in_a_hurry)
-        if not finished and not in_a_hurry:  # the last one is pushed from the run's folder
+        if not finished and not in_a_hurry:  # the last one goes up after the loop
             self.uploads.offer(checkpoint)
+            self.backups.offer(checkpoint)

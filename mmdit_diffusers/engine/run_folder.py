@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from ..errors import UserError
 from ..hub import card
+from ..hub.files import STATE
 from ..storage import (
     PARTIAL,
     Json,
@@ -25,7 +26,7 @@ from ..storage import (
     write_json,
 )
 from .budget import Progress
-from .checkpoint import FORMAT_VERSION, STATE, Checkpoint, DamagedError, Run, known_format
+from .checkpoint import FORMAT_VERSION, Checkpoint, DamagedError, Run, known_format
 from .frozen import is_frozen, link_unchanged
 from .settings import check_same
 from .state_files import SHARDS, WHOLE
@@ -152,7 +153,7 @@ class RunFolder:
 
     def save(self, progress: Progress, write: Callable[[Path], None]) -> Path:
         """`write` fills a new folder with the exported model and the training state."""
-        folder = self.path / f"checkpoint-{progress.step}"
+        folder = self.checkpoint_path(progress.step)
         try:
             with atomically(folder) as partial:
                 write(partial)
@@ -193,6 +194,9 @@ class RunFolder:
             if target.name not in (card.SAMPLES, card.LOSS_PLOT):  # a viewer may keep these open for hours
                 raise
             self.say(f"Could not replace {target} ({error}); training goes on.")
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
 
     def preview_path(self, step: int) -> Path:
         return self.path / "previews" / f"step-{step}.png"

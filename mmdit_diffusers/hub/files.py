@@ -24,6 +24,7 @@ from ..pipeline_mmdit import (
 )
 from ..storage import atomically
 
+STATE = "state.json"  # of a checkpoint
 AUTOENCODER_CONFIG = "config.json"
 AUTOENCODER_WEIGHTS = "diffusion_pytorch_model.safetensors"
 # What loading a pipeline from the Hub fetches, which is no code.

@@ -69,7 +69,7 @@ class Repo:
             raise UserError("Pushing needs a login: run `hf auth login`, or set HF_TOKEN.")
         self.api = HfApi(token=self.token)
 
-    def explained(self, error: Exception) -> UserError:
+    def explained(self, error: Exception, action: str) -> UserError:
         status = status_of(error)
         reason = getattr(http_cause(error), "server_message", None)
         if status == 401 or (status == 403 and not reason):
@@ -78,20 +78,20 @@ class Repo:
         elif status == 403:  # a token that may not write, but also a full quota
             message = f"The Hub refused the upload to {self.id} (403): {reason}"
         else:
-            message = f"Could not push to {self.id}: {str(error) or type(error).__name__}"
+            message = f"Could not {action} {self.id}: {str(error) or type(error).__name__}"
         return UserError(message.replace(str(self.token), "***"))
 
-    def retried(self, action: Callable[[], T]) -> T:
+    def retried(self, work: Callable[[], T], action: str = "push to") -> T:
         """The client itself does not retry creating a repo or committing."""
         pauses = list(RETRY_SECONDS)
         while True:
             try:
-                return action()
+                return work()
             except UserError:
                 raise
             except Exception as error:  # the transport's errors differ between versions of the client
                 if not pauses or not is_passing(error):
-                    raise self.explained(error) from None
+                    raise self.explained(error, action) from None
                 time.sleep(pauses.pop(0))
 
     def check_copies(self, copies: Copies | None) -> None:
@@ -115,13 +115,16 @@ class Repo:
 
         self.retried(validate)
 
+    def refusal_of_public(self) -> str:
+        return (
+            f"{self.id} exists and is public, so nothing was uploaded. To publish there, pass --hub_public"
+            " (in Python, private=False); or choose another name."
+        )
+
     def head(self, revision: str | None = None) -> Head:
         info = self.api.model_info(self.id, revision=revision)
         if not info.private and not self.public:
-            raise UserError(
-                f"{self.id} exists and is public, so nothing was uploaded. To publish there, pass --hub_public"
-                " (in Python, private=False); or choose another name."
-            )
+            raise UserError(self.refusal_of_public())
         return Head(info.sha, {file.rfilename for file in info.siblings or []}, bool(info.private))
 
     def prepare(self, say: Callable[[str], None]) -> None:
@@ -172,19 +175,34 @@ class Repo:
             if adds_variant:
                 stale = {name for name in stale if variant_of(name.rpartition("/")[2]) is None}
                 stale.discard(ADAPTER)
-            additions = [CommitOperationAdd(*file) for file in (files | self.card_for(folder, head)).items()]
-            for addition in additions:
-                # Given several, the client starts threads that keep the process alive while an upload hangs.
-                if addition.path_in_repo.endswith(".safetensors"):
-                    self.api.preupload_lfs_files(self.id, [addition], revision=revision, create_pr=create_pr)
-            return self.api.create_commit(
-                self.id,
-                [*additions, *map(CommitOperationDelete, sorted(stale))],
-                commit_message=message or "Upload the model",
-                commit_description=commit_description,
-                revision=revision,
-                create_pr=create_pr,
-                parent_commit=head.sha,  # if someone else commits meanwhile, this is refused and all is checked again
-            ).commit_url
+            added = files | self.card_for(folder, head)
+            title = message or "Upload the model"
+            return self.commit(head, added, stale, title, commit_description, revision, create_pr)
 
         return self.retried(commit)
+
+    def commit(
+        self,
+        head: Head,
+        added: dict[str, Path | bytes],
+        deleted: set[str],
+        message: str,
+        description: str | None = None,
+        revision: str | None = None,
+        create_pr: bool = False,
+    ) -> str:
+        """On top of `head`. If someone else has committed meanwhile, this is refused, and a retry checks all again."""
+        additions = [CommitOperationAdd(*file) for file in added.items()]
+        for addition in additions:
+            # Given several, the client starts threads that keep the process alive while an upload hangs.
+            if addition.path_in_repo.endswith(".safetensors"):
+                self.api.preupload_lfs_files(self.id, [addition], revision=revision, create_pr=create_pr)
+        return self.api.create_commit(
+            self.id,
+            [*additions, *map(CommitOperationDelete, sorted(deleted))],
+            commit_message=message,
+            commit_description=description,
+            revision=revision,
+            create_pr=create_pr,
+            parent_commit=head.sha,
+        ).commit_url

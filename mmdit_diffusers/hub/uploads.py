@@ -1,22 +1,26 @@
 """A training run's pushes: some checkpoints in the background, and the finished model within a time limit."""
 
+import contextlib
 import logging
 import shlex
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import TypeVar
 
 from ..config.hub import UNKNOWN_LICENSE, HubConfig
 from ..errors import UserError
 from ..pipeline_mmdit import PipelineError, folder_copies
-from ..storage import PARTIAL
+from ..storage import PARTIAL, link_or_copy
 from . import card
 from .files import model_files, training_record
 from .owner import Owner, step_of
 from .push import CopiesError, Head, Repo
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +32,9 @@ LAST_PUSH_SECONDS = 600  # and as long as the model takes at this rate:
 SLOWEST_BYTES_PER_SECOND = 250_000
 
 
-def in_background(work: Callable[[], str | None]) -> Future[str | None]:
+def in_background(work: Callable[[], T]) -> Future[T]:
     """On a thread that, unlike an executor's, does not keep the process alive."""
-    future: Future[str | None] = Future()
+    future: Future[T] = Future()
 
     def run() -> None:
         try:
@@ -42,14 +46,27 @@ def in_background(work: Callable[[], str | None]) -> Future[str | None]:
     return future
 
 
-def copy_model(checkpoint: Path, target: Path) -> None:
-    """An upload reads its files late, when the checkpoint may have been pruned."""
-    companions = [name for name in card.COMPANIONS if (checkpoint / name).is_file()]
-    for name in [*model_files(checkpoint), *companions]:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(checkpoint / name, target / name)
-    if not checkpoint.exists():
-        raise FileNotFoundError("it was pruned while it was being copied")
+def in_time(upload: Callable[[], T], size: int) -> T:
+    """`size` is in bytes."""
+    limit = LAST_PUSH_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+    try:
+        return in_background(upload).result(limit)
+    except TimeoutError:
+        raise UserError(f"The push did not end within {limit:.0f} seconds.") from None
+
+
+@contextlib.contextmanager
+def set_apart(checkpoint: Path, names: Iterable[str], scratch: Path) -> Iterator[Path]:
+    """A folder with these of its files. An upload reads them late, when the checkpoint may have been pruned."""
+    try:
+        for name in names:
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(checkpoint / name, scratch / name)
+        if not checkpoint.exists():
+            raise FileNotFoundError("it was pruned while it was being copied")
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 class Uploads:
@@ -63,7 +80,7 @@ class Uploads:
         self.folder = folder
         self.say = say
         self.owner: Owner | None = None
-        self.under_way: Future[str | None] | None = None
+        self.under_way: Future[None] | None = None
         self.last_step = 0
         self.last_time = time.monotonic()
         self.has_held_back = False
@@ -72,7 +89,7 @@ class Uploads:
     def prepare(self, run_id: str | None = None) -> None:
         """Before the first step and the first save: find out whether the pushes will be allowed."""
         config = self.config
-        if not config.hub_model_id:
+        if not (config.push_to_hub and config.hub_model_id):
             return
         repo = Repo(config.hub_model_id, config.hub_public, config.hub_token, config.allow_copies)
         repo.check_license(config.license)
@@ -128,27 +145,21 @@ class Uploads:
         return owner.repo.push(folder, message, check=check)
 
     def push_checkpoint(self, checkpoint: Path) -> None:
-        scratch = self.folder / f"{PARTIAL}push"
         try:
-            copy_model(checkpoint, scratch)
-            self.push(scratch, f"Upload {checkpoint.name}")
+            companions = [name for name in card.COMPANIONS if (checkpoint / name).is_file()]
+            with set_apart(checkpoint, [*model_files(checkpoint), *companions], self.folder / f"{PARTIAL}push") as copy:
+                self.push(copy, f"Upload {checkpoint.name}")
         except (UserError, PipelineError, OSError) as error:
             self.say(f"Could not push {checkpoint.name}; training goes on. {error}")
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
-    def push_in_time(self) -> str | None:
+    def push_in_time(self) -> str:
         def push_last() -> str:
             if self.under_way:
                 wait([self.under_way])
             return self.push(self.folder)
 
-        size = sum((self.folder / name).stat().st_size for name in model_files(self.folder))
-        limit = LAST_PUSH_SECONDS + size / SLOWEST_BYTES_PER_SECOND
         try:
-            return in_background(push_last).result(limit)
-        except TimeoutError:
-            raise UserError(f"The push did not end within {limit:.0f} seconds.") from None
+            return in_time(push_last, sum((self.folder / name).stat().st_size for name in model_files(self.folder)))
         finally:
             self.has_given_up = True
 
