@@ -3,7 +3,8 @@
 import gc
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from importlib import import_module
 from pathlib import Path
@@ -21,6 +22,7 @@ from . import flags
 COMMANDS: dict[str, type] = {
     "train": TrainConfig,
     "sample": flags.SampleFlags,
+    "demo": flags.DemoFlags,
     "inspect": flags.InspectFlags,
     "evaluate": flags.EvaluateFlags,
     "classify": flags.ClassifyFlags,
@@ -71,16 +73,22 @@ def parse(command: str, words: Sequence[str]) -> Any:
     return given
 
 
-def import_command(command: str) -> ModuleType:
+@contextmanager
+def lasting_imports() -> Iterator[None]:
     """Importing torch and diffusers makes millions of lasting objects; collecting them costs seconds, at exit too."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def import_command(command: str) -> ModuleType:
     name = f"{__package__}.{command}"
     if name not in sys.modules:
-        gc.disable()
-        try:
+        with lasting_imports():
             import_module(name)
-        finally:
-            gc.freeze()
-            gc.enable()
     return sys.modules[name]
 
 

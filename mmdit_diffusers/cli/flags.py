@@ -121,6 +121,22 @@ class SampleFlags(DrawingFlags):
 
 
 @dataclass(kw_only=True)
+class DemoFlags(DrawingFlags):
+    """Draw with a pipeline, or watch a run, in a browser."""
+
+    # Default: the first free one from 7860.
+    port: int | None = None
+    # The address to listen on. With 0.0.0.0, anyone on the network can use the page.
+    host: str = "127.0.0.1"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "port", 1, 65535)
+        if not self.host:
+            raise UserError("--host is empty; give an address, or leave the flag out.")
+
+
+@dataclass(kw_only=True)
 class EvaluateFlags(SamplerFlags, DataConfig):
     """Measure a pipeline against real images."""
 

@@ -1,0 +1,1 @@
+"""The page of `mmdit demo`, on Gradio. It makes plans and shows their pictures; `drawing` does the rest."""
