@@ -99,9 +99,11 @@ def train(*, data: DataSource | None = None, **flags: object) -> TrainResult:
     folder = config.output.output_dir
     if not runtime.is_main:
         return TrainResult(None, folder, steps)
-    kind = AutoencoderKL if config.model.objective == "vae" else MMDiTPipeline
     with building_models():
-        return TrainResult(kind.from_pretrained(folder).to(runtime.device), folder, steps)
+        if config.model.objective == "vae":
+            return TrainResult(AutoencoderKL.from_pretrained(folder).to(runtime.device), folder, steps)
+        pipe = MMDiTPipeline.from_pretrained(folder, dtype=None if runtime.precision == "no" else "auto")
+        return TrainResult(pipe.placed_on(runtime.device), folder, steps)
 
 
 def configure(flags: dict[str, object]) -> TrainConfig:

@@ -22,7 +22,6 @@ from .hub.adapter import BaseModel, adapter_base, is_adapter_alone
 from .hub.files import DOWNLOAD_PATTERNS, shared_pictures
 from .hub.push import Repo
 from .pipeline_mmdit import (
-    ADAPTER_RECORD,
     INDEX,
     MODELS,
     TEXT_ENCODERS,
@@ -149,7 +148,7 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
     @classmethod
     def download(cls, pretrained_model_name: str, **kwargs: Any) -> str:
         """Fetch the pipeline's data files, and none of its code."""
-        patterns = [*DOWNLOAD_PATTERNS, ADAPTER_RECORD]
+        patterns = DOWNLOAD_PATTERNS
         if holds_sd3(download(pretrained_model_name, [INDEX], **kwargs)):
             patterns = sd3.download_patterns(without=kwargs)
         return str(download(pretrained_model_name, patterns, **kwargs))

@@ -73,5 +73,5 @@ def credit_parts(config: TrainConfig, inputs: Inputs) -> list[list[str]]:
 def licence_of(source: str) -> str:
     with contextlib.suppress(Exception):  # the card is optional, and may be anything
         card = ModelCard.load(hub_id(source) or Path(source, CARD).expanduser())
-        return str(card.data.license or "unknown")
+        return str(card.data.get("license_name") or card.data.license or "unknown")
     return "unknown"

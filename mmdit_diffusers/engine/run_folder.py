@@ -33,7 +33,7 @@ from .state_files import SHARDS, WHOLE
 
 RUN = "run.json"
 HARMLESS = re.compile(r"\..*|.*\.(log|out|err|ya?ml)|lost\+found")  # what a shell or scheduler puts there first
-WRITTEN_LAST = ("model_index.json", "config.json")  # without them, a folder does not look like a model
+WRITTEN_LAST = ("model_index.json", "adapter.json", "config.json")  # without them, a folder looks like no model
 
 
 def step_of(checkpoint: Path) -> int:

@@ -93,7 +93,9 @@ class Saver:
             self.show(preview)
         copies = None
         public_preview = None
-        if self.copy_check:
+        if self.copy_check and self.task.draws_slowly and not is_final:
+            copies = Copies(share=None, samples=0)
+        elif self.copy_check:
             count = self.copy_check.sample_count(step * self.folder.run.recipe.batching.batch_size, is_final)
             copies = self.copy_check.measure(trained, count, preview)
             self.state.progress.copies = copies["share"]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ..errors import UserError
-from ..pipeline_mmdit import INDEX, Json, PipelineError, read_record
+from ..pipeline_mmdit import ADAPTER_RECORD, INDEX, Json, PipelineError, read_record
 from .files import AUTOENCODER_CONFIG, training_of, training_record
 from .push import Head, Repo
 
@@ -39,7 +39,7 @@ class Owner:
 
     def remote_record(self, head: Head) -> Json | None:
         """None if the repo holds no model, and empty if it holds one that says nothing of its training."""
-        for name in (INDEX, AUTOENCODER_CONFIG):
+        for name in (INDEX, ADAPTER_RECORD, AUTOENCODER_CONFIG):
             if name in head.files:
                 try:
                     return training_of(self.repo.read(name, head, read_record))
