@@ -32,6 +32,8 @@ class Provenance:
             "base_model": hub_id(config.model.base),
             "parts": credit_parts(config, inputs),
         }
+        if config.data.instance_prompt:  # a flag and not data, and the model is of no use without it
+            self.constant["instance_prompt"] = config.data.instance_prompt
         if config.output.validation_prompts:
             self.constant["example_prompt"] = config.output.validation_prompts[0]
 
