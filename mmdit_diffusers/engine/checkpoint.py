@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..hub import card
+from ..hub.adapter import BASE_LOCATION
 from ..hub.files import STATE
 from ..recipe.migration import current_settings, recipe_from_plan
 from ..recipe.schema import Recipe
@@ -19,6 +20,7 @@ from .budget import Progress
 from .frozen import is_frozen
 
 FORMAT_VERSION = 3
+OPTIONAL = (*card.COMPANIONS, BASE_LOCATION)  # a checkpoint is whole without these
 
 
 class DamagedError(Exception):
@@ -80,7 +82,7 @@ class Checkpoint:
         Frozen weights have none. Checkpoints share those, so damage there would condemn all, for no need.
         """
         files = [path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file()]
-        names = [file.as_posix() for file in files if file.name not in card.COMPANIONS and not is_frozen(file)]
+        names = [file.as_posix() for file in files if file.name not in OPTIONAL and not is_frozen(file)]
         state = {
             "format_version": FORMAT_VERSION,
             "run": asdict(self.run),

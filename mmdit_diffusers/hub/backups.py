@@ -11,6 +11,7 @@ from pathlib import Path
 from ..config.hub import HubConfig
 from ..errors import UserError
 from ..storage import PARTIAL, Json, read_json
+from .adapter import BASE_LOCATION
 from .files import STATE
 from .push import Head, Repo
 from .uploads import in_background, in_time, set_apart
@@ -106,7 +107,8 @@ class Backups:
         assert repo is not None
         state = read_json(checkpoint / STATE)
         name = checkpoint_name(state)
-        names = [path.relative_to(checkpoint).as_posix() for path in checkpoint.rglob("*") if path.is_file()]
+        paths = [path for path in checkpoint.rglob("*") if path.is_file() and path.name != BASE_LOCATION]
+        names = [path.relative_to(checkpoint).as_posix() for path in paths]
 
         def commit(copy: Path) -> None:
             head = repo.head()
