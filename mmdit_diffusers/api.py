@@ -19,7 +19,7 @@ from .config.file import read_config
 from .config.training import OptimizationConfig, TrainConfig
 from .data.fields import Batch
 from .data.load import DataSource, reading_report, refuse_inside
-from .data.source import Samples
+from .data.source import BatchSource, Samples
 from .engine.budget import Budget
 from .engine.checkpoint import Checkpoint, Run
 from .engine.copy_check import CopyCheck
@@ -204,8 +204,9 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
         runtime.say(f"Watch it: {shlex.join(['mmdit', 'demo', str(job.folder.path)])}")
         trial_batches = [task.draw(*source.batch(index)) for index in range(2)]
         step = build_step(config, wishes, task, state, runtime, trial_batches)
-        pass_size = len(source.share) // step.passes
-        observer = runtime.on_each(lambda: build_observer(job, task, state, provenance, held_out, pass_size))
+        observer = runtime.on_each(lambda: build_observer(job, task, step, source, held_out, provenance))
+        if state.progress.sources:
+            source.load_state_dict(state.progress.sources)
         batches = itertools.starmap(task.draw, source.batches(state.progress.step))
         stop_signal = train_on(batches, job, step, observer)
     return state.progress.step, stop_signal
@@ -272,13 +273,15 @@ def build_task(job: Job) -> Task:
 
 
 def build_observer(
-    job: Job, task: Task, state: TrainState, provenance: Provenance, held_out: Samples | None, pass_size: int
+    job: Job, task: Task, step: Step, source: BatchSource, held_out: Samples | None, provenance: Provenance
 ) -> RunObserver:
     output = job.config.output
     runtime = job.runtime
+    state = step.state
     validation = None
     if held_out and runtime.is_main:
         data = job.inputs.held_out or job.inputs.data
+        pass_size = len(source.share) // step.passes
         validation = Validation(task, data, held_out, output.validation_features, runtime, pass_size)
     trackers = [start_tracker(name, job.folder.path, job.run.settings) for name in job.trackers if runtime.is_main]
     display = open_display(visible=runtime.is_main)
@@ -292,7 +295,17 @@ def build_observer(
         watch = Watch(job.budget.overfitting, copy_check)
     gatherer = Gatherer(state, runtime, job.folder)
     saver = Saver(task, state, runtime, gatherer, job.folder, provenance, monitor, copy_check, output.previews)
-    return RunObserver(state, gatherer, monitor, validation, watch, saver, job.uploads, job.backups)
+    return RunObserver(
+        state,
+        lambda: runtime.gather(source.state_dict()),
+        gatherer,
+        monitor,
+        validation,
+        watch,
+        saver,
+        job.uploads,
+        job.backups,
+    )
 
 
 def check_global_batch(batch_size: int, asked: OptimizationConfig, runtime: Runtime) -> None:

@@ -1,9 +1,11 @@
 """Everything that a run does besides training. All processes call each method, and the first does most of the work."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..hub.backups import Backups
 from ..hub.uploads import Uploads
+from ..storage import Json
 from ..tasks.trained import Trained
 from .gathering import Gatherer
 from .monitor import Monitor
@@ -17,6 +19,7 @@ from .watch import Verdict, Watch
 @dataclass
 class RunObserver:
     state: TrainState
+    places_in_data: Callable[[], list[dict[str, Json]]]  # of all processes
     gatherer: Gatherer
     monitor: Monitor
     validation: Validation | None
@@ -56,6 +59,7 @@ class RunObserver:
             self.monitor.display.note(f"No check for copies at step {progress.step}: the samples are not finite.")
 
     def save(self, finished: bool, in_a_hurry: bool) -> None:
+        self.state.progress.sources = self.places_in_data()
         checkpoint = self.saver.save(finished, in_a_hurry)
         if not finished and not in_a_hurry:  # the last one goes up after the loop
             self.uploads.offer(checkpoint)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import mmdit_diffusers
 from mmdit_diffusers import MMDiTPipeline
+from mmdit_diffusers.data.source import BatchSource
 from mmdit_diffusers.engine import gathering, muon, state_files
 from mmdit_diffusers.engine.runtime import processes_of_machine
 from mmdit_diffusers.engine.sharding import state_bytes, wants_sharding
@@ -27,7 +28,7 @@ def train(**flags):
 
 
 def like_a_large_model(patch=None):
-    """Many files and rounds, work that is worth sharing, and whitening that has set in."""
+    """Many files and rounds, work that is worth sharing, whitening that has set in, and data that has a state."""
     patch = patch or pytest.MonkeyPatch()
     patch.setattr(muon, "WORTH_SHARING", {"cpu": 0})
     patch.setattr(muon, "ROUND_VALUES", 1)
@@ -35,6 +36,8 @@ def like_a_large_model(patch=None):
     patch.setattr(gathering, "has_room", lambda *_: False)
     patch.setattr(state_files, "FILE_BYTES", 1_000_000)
     patch.setattr(defaults, "WHITENING", Whitening(0.9, 0.3, 1, 1024, 3, 3, 600))
+    patch.setattr(BatchSource, "state_dict", lambda source: {"first": source.share.start})
+    patch.setattr(BatchSource, "load_state_dict", lambda _, states: print(f"At {[at['first'] for at in states]}"))
 
 
 def test_two_sharded_ranks_match_one_process(shapes, captioned, t5, trained, tmp_path, monkeypatch):
@@ -76,7 +79,8 @@ def test_a_run_moves_between_one_two_and_four_ranks(shapes, tmp_path, monkeypatc
         two_machines, 4, tmp_path / "log", 2, like_a_large_model
     )
     train_together([moved | {"max_train_steps": 6, "shard": True}], 4, tmp_path / "log", 1, like_a_large_model)
-    train_together([moved | {"max_train_steps": 7, "shard": True}], 2, tmp_path / "log", 1, like_a_large_model)
+    said = train_together([moved | {"max_train_steps": 7, "shard": True}], 2, tmp_path / "log", 1, like_a_large_model)
+    assert (said.count("At [0]"), said.count("At [0, 2, 4, 6]")) == (4, 4 + 4 + 2)
     train(**moved | {"max_train_steps": 8})
     unbroken = train(**same, output_dir=tmp_path / "unbroken", max_train_steps=8, train_batch_size=8)
     assert_same_stored(unbroken, moved["output_dir"], 1e-4)
