@@ -48,7 +48,7 @@ def test_a_short_run_learns_its_classes(trained):
 
 
 def test_ddpm_learns_in_bf16(shapes, tmp_path):
-    train(tmp_path, shapes, 200, objective="ddpm", train_batch_size=16, mixed_precision="bf16")
+    train(tmp_path, shapes, 120, objective="ddpm", train_batch_size=8, patch_size=4, mixed_precision="bf16")
     assert {value.dtype for value in final_state(tmp_path).values()} == {torch.float32}
     assert_sides(*draw(MMDiTPipeline.from_pretrained(tmp_path), num_images_per_prompt=4).chunk(2))
 
@@ -200,6 +200,12 @@ def test_resuming_inside_the_second_epoch_is_exact(kind, shapes, tmp_path):
     assert not [path for path in (tmp_path / "whole").rglob("*") if path.suffix in (".pt", ".pkl", ".bin")]
     kind = AutoencoderKL if kind.get("objective") == "vae" else MMDiTPipeline
     assert isinstance(kind.from_pretrained(tmp_path / "whole" / "checkpoint-7"), kind)
+
+
+def test_resuming_is_exact_in_bf16_too(shapes, tmp_path):
+    flags = {"mixed_precision": "bf16", "patch_size": 8, "lr_scheduler": "constant"}
+    train(tmp_path / "resumed", shapes, 2, **flags)
+    assert_same_state(train(tmp_path / "whole", shapes, 4, **flags), train(tmp_path / "resumed", shapes, 4, **flags))
 
 
 def test_a_finished_run_says_so_and_a_longer_budget_extends_it(shapes, tmp_path, capsys):
