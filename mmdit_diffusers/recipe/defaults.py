@@ -22,6 +22,7 @@ from .overrides import with_architecture, with_given_values
 from .presets import ARTICLE_PRESETS, autoencoder_config
 from .sd3 import for_sd3, without_watching
 from .sizing import Plan, Planner
+from .small_sets import against_memorising, with_augmentation
 
 LOGIT_MEAN = 0.1  # of sigma: a little towards noise, where the layout of a picture is decided
 WEIGHT_DECAY = 0.1  # Muon's updates never shrink, so without it the activations outgrow fp16
@@ -48,10 +49,6 @@ MUON = schema.Muon(
 ADAMW = schema.AdamW(beta1=0.9, beta2=0.95, eps=1e-8, weight_decay=WEIGHT_DECAY)
 # A guide that is too weak steers samples to flat, harsh colours.
 GUIDE = schema.Guide(share=0.12, least_steps=400, most_share=0.3)
-AUGMENTATION = schema.Augmentation(probability=0, zoom_std=0.2, most_degrees=30, shift_std=0.125, colour_std=0.12)
-PLAIN_PASSES = 25  # over the data, up to which a run is not augmented
-MOST_AUGMENTATION = 0.9
-UNWATCHED_PASSES = 50
 CONTROL_VALUES = 2**24  # that a control picture's mean and spread are measured on
 
 
@@ -76,30 +73,8 @@ def choose_recipe(config: TrainConfig, inputs: Inputs, machine: Machine) -> sche
     if planner.could_memorise and inputs.is_sd3:
         recipe = without_watching(recipe)
     if config.optimization.augment is not None:
-        recipe = with_augmentation(recipe, config.optimization.augment)
+        recipe = with_augmentation(recipe, inputs.data, config.optimization.augment)
     return with_given_values(recipe, config.optimization)
-
-
-def against_memorising(recipe: schema.Recipe, planner: Planner, plan: Plan) -> schema.Recipe:
-    """The more often each image is seen, the more it takes to keep the model from learning it by heart."""
-    steps_a_pass = len(planner.inputs.data) / plan.batch_size
-    passes = plan.steps / steps_a_pass
-    overfitting = schema.Overfitting(
-        most_steps=planner.most_steps(plan.batch_size),
-        first_check=None if planner.inputs.data.is_paired else max(30, math.ceil(UNWATCHED_PASSES * steps_a_pass)),
-        check_growth=1.3,
-        samples=48,
-        confirming_samples=192,
-    )
-    decades = math.log10(max(1, passes / PLAIN_PASSES))
-    probability = round(min(MOST_AUGMENTATION, 0.27 * decades**2), 2)
-    return with_augmentation(replace(recipe, overfitting=overfitting), probability)
-
-
-def with_augmentation(recipe: schema.Recipe, probability: float) -> schema.Recipe:
-    if probability <= 0:
-        return replace(recipe, augmentation=None)
-    return replace(recipe, augmentation=replace(AUGMENTATION, probability=probability))
 
 
 def with_learning_rate(recipe: schema.Recipe, learning_rate: float) -> schema.Recipe:
@@ -129,6 +104,7 @@ def common_recipe(config: TrainConfig, plan: Plan) -> schema.Recipe:
             random_flip=asked.random_flip,
             condition_dropout=asked.condition_dropout,
             noise_block=256,
+            class_repeats={},
             held_out=schema.HeldOut(share=0.05, most=512) if config.output.validation_steps else None,
         ),
         schedule=schema.Schedule(

@@ -39,6 +39,7 @@ def recipe_from_plan(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> 
             random_flip=settings["--random_flip"],
             condition_dropout=0.0 if distilling else settings["--condition_dropout"],
             noise_block=256,
+            class_repeats={},
             held_out=schema.HeldOut(share=0.05, most=512) if settings["--validation_steps given"] else None,
         ),
         schedule=schedule(plan),

@@ -28,6 +28,7 @@ class Batching:
     random_flip: bool
     condition_dropout: float
     noise_block: int  # samples that share a random generator
+    class_repeats: dict[str, int]  # how often a pass shows each picture of these classes
     held_out: HeldOut | None
 
 
@@ -93,6 +94,7 @@ class Augmentation:
     most_degrees: float
     shift_std: float  # as a share of the side
     colour_std: float  # of an offset to each channel, whose range is 2
+    text_noise: float  # the most that is added to a caption's embeddings, relative to their own spread
 
 
 @dataclass(frozen=True)

@@ -36,12 +36,25 @@ class Augmenter:
         rotation = sometimes(2 * draws.draw(torch.rand, [1]) - 1)
         shift = sometimes(draws.draw(torch.randn, [2]))
         description = torch.cat([zoom, rotation, shift], dim=1)
-        warped = {name: self.warp(batch[name], description) for name in ("data", "control") if name in batch}
+        changed: Batch = {name: self.warp(batch[name], description) for name in ("data", "control") if name in batch}
         if self.colour_channels:
             colour = sometimes(draws.draw(torch.randn, [self.colour_channels]))
-            warped["data"] = self.tint(warped["data"], self.recipe.colour_std * colour[:, :, None, None])
+            changed["data"] = self.tint(changed["data"], self.recipe.colour_std * colour[:, :, None, None])
             description = torch.cat([description, colour], dim=1)
-        return batch | warped | {"augmentation": description}
+        if self.recipe.text_noise:
+            changed["encoder_hidden_states"] = self.blur_text(batch["encoder_hidden_states"], draws)
+        return batch | changed | {"augmentation": description}
+
+    def blur_text(self, tokens: Tensor, draws: Draws) -> Tensor:
+        """Noise on (B, tokens, D) makes a caption stand for similar ones too, and so for more than one picture."""
+        length, width = tokens.shape[1:]
+        noise = draws.draw(torch.randn, [width]) * (self.recipe.text_noise * draws.uniform())[:, None]
+        # Each token gets another rotation of one vector, so that the draws do not depend on the batch's padding.
+        places = (
+            torch.arange(length, device=tokens.device)[:, None] + torch.arange(width, device=tokens.device)
+        ) % width
+        values = tokens.float()
+        return values + noise[:, places] * values.std(2, keepdim=True)
 
     def tint(self, images: Tensor, offsets: Tensor) -> Tensor:
         if self.alpha:  # what is clear stays so

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from test_plan import recipe
 from mmdit_diffusers import MMDiTPipeline
 from mmdit_diffusers.data.draws import Draws
 from mmdit_diffusers.data.encoded import to_unit
-from mmdit_diffusers.recipe.defaults import AUGMENTATION
+from mmdit_diffusers.recipe.small_sets import AUGMENTATION, rare_class_repeats, with_augmentation
 from mmdit_diffusers.tasks.augmentation import Augmenter
 
 
@@ -58,3 +59,31 @@ def test_its_strength_follows_the_passes_unless_it_is_given():
     assert 0.9 >= probability(30) > probability(300) > probability(3000) > probability(50_000) == 0
     assert probability(30, augment=0) == 0 and probability(50_000, augment=0.25) == 0.25
     assert probability(30, upsample_from=8) == probability(30, objective="vae") == 0
+
+
+def test_only_captions_with_one_picture_get_noise():
+    def text_noise(conditions):
+        data = SimpleNamespace(captions=["a caption"], conditions=np.array(conditions))
+        return with_augmentation(recipe(), data, 0.5).augmentation.text_noise
+
+    assert [text_noise(each) for each in ([0, 1, 2, 3], [0, 0, 1, 2], [0, 0, 1, 1])] == [2, 1, 0]
+
+
+def test_noise_on_a_caption_does_not_depend_on_its_padding():
+    tokens = 3 * torch.randn(300, 9, 64, generator=seeded())
+    augment = Augmenter(replace(AUGMENTATION, text_noise=2), 0)
+    long, short = (
+        augment.blur_text(text, Draws(0, 0, 300, range(300), torch.device("cpu"))) for text in (tokens, tokens[:, :4])
+    )
+    torch.testing.assert_close(long[:, :4], short)
+    assert (long - tokens).std() == pytest.approx(3 * 2 / 3**0.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("counts", "passes", "repeats"),
+    [([300, 300, 12], 40, {"2": 4}), ([300, 300, 12], 200, {"2": 2}), ([300, 300, 12], 400, {}), ([300, 90], 9, {})],
+)
+def test_rare_classes_are_repeated_while_that_is_safe(counts, passes, repeats):
+    labels = np.arange(len(counts))
+    data = SimpleNamespace(class_names=list(map(str, labels)), conditions=labels.repeat(counts))
+    assert rare_class_repeats(data, passes) == repeats

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,6 +46,7 @@ def machine(name):
 
 def planner(name="CPU", shape=DATA["CIFAR-10"], **flags):
     data = Dataset(None, "", list(shape), ["a", "b"], None, [], "")
+    data.conditions = np.arange(len(data.class_names))
     return Planner(TrainConfig.from_flags(flags), Inputs(data), machine(name))
 
 

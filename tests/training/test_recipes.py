@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, final_state, tiny_model, train
@@ -22,6 +23,7 @@ from mmdit_diffusers.recipe.defaults import choose_recipe
 
 def recipe(architecture=None, **flags):
     data = Dataset(None, "", [10**6, 32, 32, 4], [str(label) for label in range(1000)], None, [], "")
+    data.conditions = np.arange(len(data.class_names))
     config = configure({"max_train_steps": 1000} | flags)
     machine = Machine.of(torch.device("cpu"), 1, "no")
     return choose_recipe(config, Inputs(data, architecture=architecture or {}), machine)
