@@ -48,6 +48,11 @@ def test_fine_tuning_learns_a_new_class(trained, new_data, tmp_path):
     )
 
 
+def test_only_sd3_keeps_the_precision_of_its_files(tmp_path):
+    tiny_pipeline().to(torch.bfloat16).save_pretrained(tmp_path)
+    assert MMDiTPipeline.from_pretrained(tmp_path, dtype="auto").transformer.dtype == torch.float32
+
+
 def test_data_of_another_kind_is_refused(trained, captioned, tmp_path):
     with pytest.raises(SystemExit, match="follows classes"):
         train(tmp_path, captioned, pretrained_model_name_or_path=trained)
