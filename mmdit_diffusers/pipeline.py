@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from diffusers import ModelMixin
+from diffusers import ModelMixin, loaders
 from torch import Tensor, nn
 
 from . import graphs, modeling_mmdit, pipeline_mmdit
@@ -48,6 +48,7 @@ COMPONENTS = {
     **dict.fromkeys(TEXT_ENCODERS, r"transformers\.(?!Auto)\w+Model\w*"),
     **dict.fromkeys(TOKENIZERS, r"transformers\.(?!Auto)\w*Tokenizer\w*"),
 }
+CLIPS = TEXT_ENCODERS[:2]  # SD3's
 VISIT_LOCK = threading.Lock()
 GRAPH_LOCK = threading.Lock()  # a CUDA graph has one set of inputs and outputs, whichever thread replays it
 
@@ -248,7 +249,27 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
         if not (has_sd3_layout(config) and has_sd3_names(state)):
             return state, metadata
         without_settings = {key: value for key, value in metadata.items() if not key.startswith("transformer.")}
+        if self.is_sd3:
+            state = {key: value for key, value in state.items() if key.partition(".")[0] not in CLIPS}
         return adapter_from_sd3(state, metadata, config), without_settings
+
+    def _load_into_encoders(self, state: dict[str, Tensor], metadata: Json, adapter_name: str) -> None:
+        for name in {key.partition(".")[0] for key in state}.intersection(CLIPS):
+            self._lora_loadable_modules = ("transformer", *CLIPS)
+            has_settings = f"{name}.r" in metadata
+            loaders.SD3LoraLoaderMixin.load_lora_into_text_encoder(
+                state,
+                network_alphas=None,
+                text_encoder=getattr(self, name),
+                prefix=name,
+                adapter_name=adapter_name,
+                metadata=metadata if has_settings else None,
+                _pipeline=self,
+            )
+        if (
+            len(self._lora_loadable_modules) > 1
+        ):  # an earlier adapter may be active in a CLIP that this one leaves alone
+            self.set_adapters(adapter_name)
 
     def _describe(self, folder: Path) -> None:
         """Write the card. A loaded pipeline whose weights are unchanged brings its pictures, results and card along."""

@@ -163,12 +163,38 @@ def test_a_lora_of_diffusers_has_the_same_effect_here(settings, sd3, tmp_path):
     assert (assert_same_pictures(ours, theirs) - before).abs().max() > 2e-3
 
 
+def test_a_lora_that_changes_the_clips_loads_fuses_and_unloads(sd3, tmp_path):
+    ours, theirs = MMDiTPipeline.from_pretrained(sd3), stock_pipeline(**SD3_5)
+    before = ours.encode_prompt(PROMPTS)
+    layers = {}
+    for name, target in (("transformer", "to_v"), ("text_encoder", "v_proj"), ("text_encoder_2", "out_proj")):
+        model = getattr(theirs, name)
+        model.add_adapter(peft.LoraConfig(r=2, lora_alpha=2, init_lora_weights=False, target_modules=[target]))
+        layers[f"{name}_lora_layers"] = peft.get_peft_model_state_dict(model)
+    theirs.save_lora_weights(tmp_path / "all", **layers)
+    theirs.save_lora_weights(tmp_path / "transformer", layers["transformer_lora_layers"])
+
+    ours.load_lora_weights(tmp_path / "all")
+    assert_same_pictures(ours, theirs)
+    adapted = ours.encode_prompt(PROMPTS)
+    assert (adapted[0] - before[0]).abs().max() > 0.1
+    ours.load_lora_weights(tmp_path / "transformer")
+    torch.testing.assert_close(ours.encode_prompt(PROMPTS), before)
+    ours.unload_lora_weights()
+
+    ours.load_lora_weights(tmp_path / "all")
+    ours.fuse_lora()
+    ours.unload_lora_weights()
+    ours.save_pretrained(tmp_path / "fused")
+    assert_same_pictures(MMDiTPipeline.from_pretrained(tmp_path / "fused"), theirs)
+
+
 def test_no_part_of_a_lora_is_passed_over(sd3):
     pipe = MMDiTPipeline.from_pretrained(sd3)
     layer = "transformer.transformer_blocks.0.attn.to_q"
     plain = {f"{layer}.lora_A.weight": torch.ones(1, 16), f"{layer}.lora_B.weight": torch.ones(16, 1)}
-    for name in ("text_encoder.q_proj.lora_A.weight", f"{layer}.lora_magnitude_vector", f"{layer}9.lora_A.weight"):
-        with pytest.raises(UserError, match=f"text encoders|{re.escape(name)}"):
+    for name in ("text_encoder_3.q.lora_A.weight", f"{layer}.lora_magnitude_vector", f"{layer}9.lora_A.weight"):
+        with pytest.raises(UserError, match=re.escape(name)):
             pipe.load_lora_weights(plain | {name: torch.ones(1)})
 
 

@@ -71,11 +71,6 @@ def joined(layer: Layer, parts: list[Factors | None]) -> Factors:
 
 def adapter_from_sd3(theirs: State, metadata: dict[str, Json], config: Config) -> State:
     """With a scale of 1."""
-    if any(key.startswith("text_encoder") for key in theirs):
-        raise UserError(
-            "This LoRA also changes the text encoders, which only diffusers' StableDiffusion3Pipeline applies. To load"
-            ' the rest, pass a dict of the weights whose names start with "transformer.".'
-        )
     left = dict(theirs)
 
     def scaled(name: str) -> Factors | None:

@@ -1,6 +1,7 @@
 """Which of diffusers' layers is which of ours. Models and adapters cross over by this one table, in both directions."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ State = dict[str, Tensor]
 Config = Mapping[str, Json]
 
 SHARED_CONFIG = ("in_channels", "patch_size", "num_layers", "num_attention_heads", "attention_head_dim")
+STACKED = re.compile(r"\.(to_[qkv]|add_[qkv]_proj)\.")
 POSITIONS = "pos_embed.pos_embed"
 
 

@@ -17,7 +17,7 @@ from ..modeling_mmdit import MMDiTTransformer2DModel
 from ..pipeline_mmdit import CARD, INDEX, TEXT_ENCODERS, TOKENIZERS, read_record, variant_of, weight_files
 from ..pretrained import Precision, download, load_tokenizer, load_whole, quiet_transformers, resolved_dtype
 from ..storage import Json
-from .layout import from_sd3
+from .layout import STACKED, State, from_sd3
 
 Parts = dict[str, Any]  # arguments of the pipeline
 
@@ -54,13 +54,19 @@ def stored_variant(folder: Path) -> str | None:
     return variant_of(files[0].name) or None
 
 
+def mapped_weights(folder: Path) -> State:
+    return {name: value for path in weight_files(folder) for name, value in load_file(path).items()}
+
+
 def load_transformer(folder: Path, dtype: Precision) -> MMDiTTransformer2DModel:
     """Straight from the files: building diffusers' model would take gigabytes for its table of positions alone."""
     config = read_record(folder / "config.json") if (folder / "config.json").is_file() else {}
     if config.get("_class_name") != "SD3Transformer2DModel":
         raise UserError(f"{folder} holds {config.get('_class_name', 'no model')}, not an SD3Transformer2DModel.")
     try:
-        state = {name: value for path in weight_files(folder) for name, value in load_file(path).items()}
+        # What gets stacked is copied. It has a mapping of its own, so that those pages are released afterwards.
+        stacked = {name: value for name, value in mapped_weights(folder).items() if STACKED.search(name)}
+        state = mapped_weights(folder) | stacked
         return from_sd3(config, state, resolved_dtype(dtype, "transformer", folder))
     except (KeyError, RuntimeError, TypeError, SafetensorError) as error:
         raise UserError(f"The weights in {folder} are damaged, or do not match their config: {error!r}") from error

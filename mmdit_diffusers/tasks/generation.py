@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ from ..pipeline import MMDiTPipeline
 from ..pipeline_mmdit import TEXT_ENCODERS, TOKENIZERS, Conditioning, matched_scheduler, vae_factor
 from ..recipe.schema import Recipe
 from ..storage import Json
-from ..visits import visiting
+from ..visits import copied_to, visiting, weights_of
 from . import lora, sd3
 from .augmentation import Augmenter
 from .encoding import encode_samples
@@ -78,7 +79,7 @@ class GenerationTask:
             projection = nn.Linear(self.augmenter.description_size, self.model.output.in_features, bias=False)
             self.model.augmentation_projection = projection
         self.model.to(device).train()
-        if inputs.vae:
+        if inputs.vae and not self.sd3:  # beside SD3 it only visits, as the text encoders do
             inputs.vae.to(device)
         self.base_guide = None
         if inputs.base and inputs.base.guide and not recipe.guide:
@@ -131,6 +132,9 @@ class GenerationTask:
         pipe.cuda_graphs = False  # previews are rare, and a graph would hold memory between them
         return pipe
 
+    def vae_on_device(self) -> AbstractContextManager[None]:
+        return copied_to(weights_of([self.inputs.vae] if self.inputs.vae else []), self.device)
+
     def embed_prompts(self, *prompts: str) -> Conditioning:
         pipe = self.pipeline(Trained(self.model))
         with visiting(pipe.text_encoders, self.device):
@@ -154,7 +158,7 @@ class GenerationTask:
 
     def encode(self, data: Dataset) -> Samples:
         pipe = self.pipeline(Trained(self.model))
-        with visiting(pipe.text_encoders, self.device):
+        with visiting(pipe.text_encoders, self.device), self.vae_on_device():
             return encode_samples(data, pipe, self.recipe.batching, self.precision, self.say)
 
     def repeated_parts(self) -> list[nn.Module]:
@@ -164,7 +168,7 @@ class GenerationTask:
         recompute_activations(self.model)
 
     def images_like(self, trained: Trained, data: Dataset, rows: np.ndarray, seed: int = 0) -> np.ndarray:
-        with hardware.autocast(self.device, self.precision):
+        with hardware.autocast(self.device, self.precision), self.vae_on_device():
             return generate_like(self.drawing_pipeline(trained), data, rows, seed)
 
     def preview(self, trained: Trained) -> Preview:
@@ -194,7 +198,7 @@ class GenerationTask:
     def draw_prompts(self, trained: Trained, prompts: list[str], repeats: int) -> np.ndarray:
         pipe = self.drawing_pipeline(trained)
         generator = torch.Generator().manual_seed(0)
-        with hardware.autocast(self.device, self.precision):
+        with hardware.autocast(self.device, self.precision), self.vae_on_device():
             images = pipe(prompts, num_images_per_prompt=repeats, generator=generator, output_type="pt").images
         return to_stored(images, self.inputs.data.dtype)
 

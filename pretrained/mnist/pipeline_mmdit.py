@@ -1189,7 +1189,7 @@ def without_missing_keys_warning() -> Iterator[None]:
 class MMDiTLoraMixin(LoraBaseMixin):
     """LoRA as in diffusers. An adapter may also bring classes that the base model lacks."""
 
-    _lora_loadable_modules: ClassVar = ["transformer"]
+    _lora_loadable_modules: Sequence[str] = ("transformer",)
     CLASS_PREFIX = "classes."  # followed by the class's name
     _adapters: dict[str, Adapter]
 
@@ -1204,12 +1204,8 @@ class MMDiTLoraMixin(LoraBaseMixin):
 
         One that was trained on other weights is refused, unless `allow_other_base`.
         """
-        metadata: Json = {}
-        if isinstance(source, dict):
-            state = source
-        else:
-            state, metadata = read_adapter(find_adapter(os.fspath(source), **kwargs))
-        state, metadata = self._in_own_names(state, metadata)
+        given = (source, {}) if isinstance(source, dict) else read_adapter(find_adapter(os.fspath(source), **kwargs))
+        state, metadata = self._in_own_names(*given)
         layers = {key: value for key, value in state.items() if not key.startswith(self.CLASS_PREFIX)}
         rows = {key.removeprefix(self.CLASS_PREFIX): value for key, value in state.items() if key not in layers}
         check_adapter_fits(layers, self.transformer)
@@ -1230,6 +1226,7 @@ class MMDiTLoraMixin(LoraBaseMixin):
         adapter.classes = {name: row for name, row in rows.items() if name not in own_classes}
         self._adapters[adapter_name] = adapter
         self.transformer.set_classes(adapter.classes)
+        self._load_into_encoders(*given, adapter_name)
 
     def set_adapters(self, adapter_names: list[str] | str, adapter_weights: Any = None) -> None:
         super().set_adapters(adapter_names, adapter_weights)
@@ -1237,11 +1234,11 @@ class MMDiTLoraMixin(LoraBaseMixin):
             if name in self._adapters:
                 self.transformer.set_classes(self._adapters[name].classes)
 
-    def fuse_lora(self, components: Sequence[str] = ("transformer",), **kwargs: Any) -> None:
-        super().fuse_lora(list(components), **kwargs)
+    def fuse_lora(self, components: Sequence[str] = (), **kwargs: Any) -> None:
+        super().fuse_lora(list(components or self._lora_loadable_modules), **kwargs)
 
-    def unfuse_lora(self, components: Sequence[str] = ("transformer",), **kwargs: Any) -> None:
-        super().unfuse_lora(list(components), **kwargs)
+    def unfuse_lora(self, components: Sequence[str] = (), **kwargs: Any) -> None:
+        super().unfuse_lora(list(components or self._lora_loadable_modules), **kwargs)
 
     def delete_adapters(self, adapter_names: list[str] | str) -> None:
         names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)
@@ -1258,6 +1255,9 @@ class MMDiTLoraMixin(LoraBaseMixin):
     def _in_own_names(self, state: dict[str, Tensor], metadata: Json) -> tuple[dict[str, Tensor], Json]:
         """Where the installed pipeline translates adapters that are in the format of diffusers' SD3."""
         return state, metadata
+
+    def _load_into_encoders(self, state: dict[str, Tensor], metadata: Json, adapter_name: str) -> None:
+        """Where it loads the part of such an adapter that changes the CLIPs."""
 
     def _adapter_classes(self) -> set[str]:
         return {name for adapter in self._adapters.values() for name in adapter.classes}
@@ -1303,7 +1303,7 @@ class MMDiTLoraMixin(LoraBaseMixin):
             for other in self._adapters.values():
                 other.classes = {label: row for label, row in other.classes.items() if label not in adapter.classes}
         self.register_to_config(training=training)
-        for layer in self.transformer.modules():
+        for layer in (layer for name in self._lora_loadable_modules for layer in getattr(self, name).modules()):
             if hasattr(layer, "merged_adapters"):
                 layer.merged_adapters = [name for name in layer.merged_adapters if name not in fused]
         super().delete_adapters(fused)
