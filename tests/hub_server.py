@@ -115,7 +115,7 @@ class Handler(BaseHTTPRequestHandler):
             hub.repos.setdefault(name, Repository(bool(asked.get("private")) or asked.get("visibility") == "private"))
             return self.reply({"url": f"{hub.url}/{name}"}, status)
 
-        match = re.fullmatch(r"(?:/api/models)?/([\w-]+/[\w-]+)(?:\.git)?(?:/([\w-]+)/?([^/]+)?/?(.*))?", path)
+        match = re.fullmatch(r"(?:/api/models)?/([\w-]+/[\w.-]+?)(?:\.git)?(?:/([\w-]+)/?([^/]+)?/?(.*))?", path)
         name, action, revision, rest = match.groups() if match else (None,) * 4
         repo = hub.repos.get(name)
         if repo is None or (repo.private and token not in (WRITE_TOKEN, READ_TOKEN)):

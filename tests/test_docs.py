@@ -7,8 +7,10 @@ import pytest
 import transformers
 from helpers import ROOT, mmdit, tiny_vae, train, write_shapes
 from hub_server import Repository
+from sd3_parts import put_on_hub, write_sd3
 
 from mmdit_diffusers.cli.dispatch import parse
+from mmdit_diffusers.sd3 import loading as sd3
 
 PAGES = [ROOT / "README.md", ROOT / "model_card.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -40,7 +42,10 @@ def project(tmp_path, monkeypatch, hub, t5, captioned):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_commands_and_snippets_run(page, project, monkeypatch):
+def test_commands_and_snippets_run(page, project, monkeypatch, hub):
+    if page.name == "fine-tuning.md":
+        put_on_hub(hub, "stabilityai/stable-diffusion-3.5-medium", write_sd3(project / "sd3"))
+        monkeypatch.setitem(sd3.DEFAULTS, "num_inference_steps", 2)
     if page.name == "evaluation.md":
         train(project / "runs" / "photos", project / "photos")
     if page.name == "model_card.md":
