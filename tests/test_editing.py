@@ -6,7 +6,7 @@ import torch
 from helpers import draw, mmdit, tiny_pipeline
 from PIL import Image
 
-from mmdit_diffusers.data.images import Framing
+from mmdit_diffusers.data.single import frame_for
 from mmdit_diffusers.pipeline_mmdit import read_images
 from mmdit_diffusers.pretrained import load_text_encoder
 
@@ -104,7 +104,7 @@ def test_deep_pictures_are_read_as_training_reads_them(dtype, black, white, hot_
         values[0, 0] = 65535
     picture = Image.fromarray(values)
     picture.save(tmp_path / "deep.tiff")
-    as_trained = read_images(Framing((8, 8)).picture(tmp_path / "deep.tiff"), 3)
+    as_trained = read_images(frame_for(tiny_pipeline(), tmp_path / "deep.tiff", (8, 8)), 3)
     assert as_trained.std() > 0.05
     torch.testing.assert_close(read_images(picture, 3), as_trained, atol=1 / 255, rtol=0)
 

@@ -11,14 +11,13 @@ from ..data.listing import is_system_litter
 from ..drawing.attributes import Value, parse_attributes
 from ..drawing.noise import Noise
 from ..drawing.plans import Plan, Subject, morph, series, variations
-from ..drawing.sampler import example_prompt, follows
+from ..drawing.sampler import example_prompt, follows, usual_count
 from ..errors import UserError
 from ..pipeline import MMDiTPipeline
 from ..pipeline_mmdit import some_of
 from .flags import SampleFlags
 
 GRID_IMAGES = 160  # about the most that a default grid holds
-ROW_IMAGES = 8
 UNCONDITIONAL_IMAGES = 64
 LONGEST_ROW = 32
 MOST_SUBJECTS = 10**6
@@ -132,8 +131,8 @@ def in_rows(plans: Iterable[Plan], rows: int, repeats: int, rows_differ: bool) -
     return Choice(plans, count, repeats if has_row_for_each else math.ceil(math.sqrt(count)))
 
 
-def default_repeats(rows: int) -> int:
-    return max(1, min(ROW_IMAGES, GRID_IMAGES // rows))
+def default_repeats(pipe: MMDiTPipeline, rows: int) -> int:
+    return max(1, min(usual_count(pipe), GRID_IMAGES // rows))
 
 
 def choose(pipe: MMDiTPipeline, flags: SampleFlags, first: int) -> Choice:
@@ -145,12 +144,12 @@ def choose(pipe: MMDiTPipeline, flags: SampleFlags, first: int) -> Choice:
     if flags.variation:
         noises = options.noises or [Noise.of(flags.seed, 0)]
         originals = [Plan(subject, noise) for subject in subjects for noise in noises]
-        repeats = flags.num_images_per_prompt or default_repeats(len(originals))
+        repeats = flags.num_images_per_prompt or default_repeats(pipe, len(originals))
         plans = variations(originals, repeats, flags.variation, flags.seed, first)
         return in_rows(plans, len(originals), repeats, rows_differ=True)
     if options.noises:
         plans = (Plan(subject, noise) for subject in subjects for noise in options.noises)
         return in_rows(plans, len(subjects), len(options.noises), rows_differ=True)
     rows_differ = bool(follows(pipe)) or len(subjects) > 1
-    repeats = flags.num_images_per_prompt or (default_repeats(len(subjects)) if rows_differ else UNCONDITIONAL_IMAGES)
+    repeats = flags.num_images_per_prompt or (default_repeats(pipe, len(subjects)) if rows_differ else UNCONDITIONAL_IMAGES)
     return in_rows(series(subjects, repeats, flags.seed, first), len(subjects), repeats, rows_differ)

@@ -4,8 +4,9 @@ import numpy as np
 from torch import Tensor
 
 from ..data.encoded import to_unit
-from ..data.images import Framing
+from ..data.formats import Formats
 from ..data.load import check_usable, load, load_split, reading_report
+from ..data.single import frame_for
 from ..evaluation.classification import best_classes
 from ..evaluation.generation import default_batch_size
 from ..pipeline import MMDiTPipeline
@@ -24,15 +25,15 @@ def class_names_of(images: Tensor, pipe: MMDiTPipeline, flags: ClassifyFlags) ->
 
 def classify_files(pipe: MMDiTPipeline, flags: ClassifyFlags) -> None:
     channels, height, width = pipe.image_shape
-    framing = Framing.from_config((height, width), flags)
-    images = read_images([framing.picture(path) for path in flags.images], channels)
+    images = read_images([frame_for(pipe, path, (height, width), flags=flags) for path in flags.images], channels)
     for path, name in zip(flags.images, class_names_of(images, pipe, flags), strict=True):
         print(f"{path}\t{name}")
 
 
 def measure_accuracy(pipe: MMDiTPipeline, flags: ClassifyFlags) -> None:
-    held_out = load_split(flags.data, flags, held_out=True)
-    data = held_out or load(flags.data, flags)
+    formats = Formats(Formats.of_pipeline(pipe).image)  # any attributes are left to the model, as for a lone file
+    held_out = load_split(flags.data, flags, held_out=True, formats=formats)
+    data = held_out or load(flags.data, flags, formats=formats)
     check_usable(data, flags)
     names = known_classes(pipe, data)
     for line in reading_report(data):
@@ -45,7 +46,7 @@ def measure_accuracy(pipe: MMDiTPipeline, flags: ClassifyFlags) -> None:
 
 
 def run(flags: ClassifyFlags) -> None:
-    pipe = open_pipeline(flags.pipeline, flags.device)
+    pipe = open_pipeline(flags.pipeline, flags.device, flags.mixed_precision)
     flags = framed_for(pipe, flags)
     if flags.images:
         classify_files(pipe, flags)

@@ -25,21 +25,22 @@ def usable_device(asked: str | torch.device | None) -> torch.device:
         raise UserError(f"--device {asked} cannot be used: {error}") from error
 
 
-def open_pipeline(source: str, device: str | torch.device | None) -> MMDiTPipeline:
+def open_pipeline(source: str, device: str | torch.device | None, precision: str | None = None) -> MMDiTPipeline:
     logging.disable_progress_bar()
     hardware.keep_freed_memory()
     device = usable_device(device)
-    pipe = MMDiTPipeline.from_pretrained(source).to(device)
+    dtype = None if hardware.choose_precision(device, precision) == "no" else "auto"
+    pipe = MMDiTPipeline.from_pretrained(source, dtype=dtype).placed_on(device)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
 def open_sampler(flags: DrawingFlags) -> Sampler:
-    pipe = open_pipeline(flags.pipeline, flags.device)
+    pipe = open_pipeline(flags.pipeline, flags.device, flags.mixed_precision)
     if flags.lora:
         require("peft", "lora")
         pipe.load_lora_weights(flags.lora, allow_other_base=flags.allow_other_base)
-    upsampler = open_pipeline(flags.upsampler, flags.device) if flags.upsampler else None
+    upsampler = open_pipeline(flags.upsampler, flags.device, flags.mixed_precision) if flags.upsampler else None
     source = Source(flags.pipeline, flags.lora, flags.allow_other_base, flags.upsampler, flags.mixed_precision)
     return Sampler(source, pipe, upsampler, flags.batch_size)
 

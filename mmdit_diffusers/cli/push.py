@@ -2,10 +2,11 @@
 
 from ..errors import UserError
 from ..hub import card
+from ..hub.adapter import is_adapter_alone
 from ..hub.files import AUTOENCODER_WEIGHTS, is_pipeline
 from ..hub.push import Repo
 from ..pipeline import MMDiTPipeline
-from ..pipeline_mmdit import folder_copies, variant_of, weight_files
+from ..pipeline_mmdit import ADAPTER, folder_copies, read_adapter, variant_of, weight_files
 from ..pretrained import load_vae
 from .flags import PushFlags
 
@@ -17,6 +18,9 @@ def check_loads(flags: PushFlags) -> None:
         raise UserError(f"{folder} is not a folder.")
     if not is_pipeline(folder) and (folder / AUTOENCODER_WEIGHTS).is_file():
         load_vae(str(folder))
+        return
+    if is_adapter_alone(folder):  # its base may be many gigabytes
+        read_adapter(folder / ADAPTER)
         return
     variants = (variant_of(path.name) for path in weight_files(folder / "transformer"))
     MMDiTPipeline.from_pretrained(folder, variant=next(variants, None) or None)

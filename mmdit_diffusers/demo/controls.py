@@ -9,7 +9,7 @@ from PIL import Image
 from ..drawing.attributes import Value, parse_value
 from ..drawing.given import framed_control
 from ..drawing.plans import Settings, Subject
-from ..drawing.sampler import Sampler, example_prompt
+from ..drawing.sampler import Sampler, example_prompt, usual_count
 from ..errors import UserError
 from ..pipeline_mmdit import Attribute, vae_factor
 from . import limits
@@ -19,7 +19,6 @@ from .results import view
 from .uploads import checked_upload, upload_field
 
 Values = Mapping[Any, Any]  # what Gradio hands over for a set of components: each one's value, by the component
-DEFAULT_COUNT = 8
 
 
 def attribute_field(attribute: Attribute) -> gr.Textbox | gr.Dropdown:
@@ -69,7 +68,7 @@ class Controls:
         with gr.Row():
             self.seed = gr.Number(seed, label="Seed", precision=0, min_width=80)
             label = "Pictures of each" if self.class_names else "Pictures"
-            self.count = gr.Number(DEFAULT_COUNT, label=label, precision=0, min_width=80)
+            self.count = gr.Number(usual_count(sampler.pipe), label=label, precision=0, min_width=80)
         with gr.Row():
             self.draw = gr.Button("Draw", variant="primary", min_width=80)
             self.draw_next = gr.Button("Next seed", min_width=80)

@@ -6,20 +6,19 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..data.decoding import allow_large_images, open_image
-from ..data.images import Framing
+from ..data.single import frame_for
 from ..errors import UserError
 from ..pipeline_mmdit import MMDiTPipeline, mask_weights, read_images
 
 
 def framed_image(pipe: MMDiTPipeline, path: Path, size: tuple[int, int]) -> Tensor:
     """(1, C, H, W) in [0, 1]."""
-    return read_images(Framing(size).picture(path), pipe.image_shape[0], pixel_format=pipe.pixel_format)
+    return read_images(frame_for(pipe, path, size), pipe.image_shape[0])
 
 
 def framed_control(pipe: MMDiTPipeline, path: Path, output_size: tuple[int, int]) -> Tensor:
     """(1, C, h, w) in [0, 1]."""
-    picture = Framing(pipe.image_size(output_size)).picture(path)
-    return read_images(picture, pipe.control_channels, pixel_format=pipe.control_format)
+    return read_images(frame_for(pipe, path, pipe.image_size(output_size), as_control=True), pipe.control_channels)
 
 
 def framed_mask(path: Path, size: tuple[int, int]) -> Image.Image:

@@ -47,6 +47,11 @@ def example_prompt(pipe: MMDiTPipeline) -> str:
     return training.get("example_prompt") or training.get("prompt") or ""
 
 
+def usual_count(pipe: MMDiTPipeline) -> int:
+    """Of the pictures for one class or prompt. Each of SD3's takes dozens of calls of a very large model."""
+    return 1 if pipe.is_sd3 else 8
+
+
 def check_upsampler(upsampler: MMDiTPipeline, pipe: MMDiTPipeline, size: tuple[int, int]) -> None:
     if not upsampler.transformer.config.upsample_from:
         raise UserError("--upsampler takes no small pictures; it must be a model trained with --upsample_from.")
