@@ -12,6 +12,7 @@ from helpers import mmdit, tiny_pipeline
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from safetensors.torch import save_file
 
 from mmdit_diffusers.config.data import DataConfig
 from mmdit_diffusers.data.load import load
@@ -143,6 +144,23 @@ def test_measured_data_is_written_in_its_own_units(models, tmp_path, capsys):
     assert np.array_equal(tifffile.imread(tmp_path / "grid.tiff")[8:, :8], files[2])
 
 
+@pytest.mark.parametrize("model", ["clear", "bands"])
+def test_an_edit_keeps_the_rest_in_every_channel(model, models, tmp_path):
+    [row] = sample(models / model, tmp_path / "out", class_labels="cat", num_images=1)
+    start = tmp_path / "out" / row["file_name"]
+    Image.fromarray(np.tri(8, dtype=bool)).save(tmp_path / "mask.png")
+    sample(
+        models / model,
+        tmp_path / "out",
+        class_labels="dog",
+        num_images=1,
+        image=start,
+        mask_image=tmp_path / "mask.png",
+    )
+    read = pixels if model == "clear" else tifffile.imread
+    assert np.array_equal((read(start) != read(start.with_stem("00001"))).any(axis=2), np.tri(8))
+
+
 def test_variations_lie_as_far_as_asked(models, tmp_path):
     sample(models / "classes", tmp_path / "original.png", class_labels="cat", noise="0:1")
     distances = []
@@ -200,6 +218,22 @@ def test_a_blend_of_classes_follows_the_mean_prediction(build):
     pipe.transformer.forward = mean_prediction
     expected = pipe(class_labels=0, generator=generators(0, [0]), output_type="pt").images
     torch.testing.assert_close(batch.images, expected, atol=2e-3, rtol=0)
+
+
+def test_an_adapter_has_a_strength(models, tmp_path):
+    down, up = torch.randn(2, 2, 16, generator=torch.Generator().manual_seed(0))
+    layer = "transformer.time_embedding.0"
+    save_file(
+        {f"{layer}.lora_A.weight": down.clone(), f"{layer}.lora_B.weight": up.T.clone().contiguous()},
+        tmp_path / "lora.safetensors",
+    )
+    one = {"class_labels": "cat", "noise": "0:0"}
+    sample(models / "classes", tmp_path / "base.png", **one)
+    for scale in (0, 0.5):
+        rows = sample(models / "classes", tmp_path / "out", lora=tmp_path / "lora.safetensors", lora_scale=scale, **one)
+    assert_same(pixels(tmp_path / "out" / "00000.png"), pixels(tmp_path / "base.png"))
+    assert np.abs(pixels(tmp_path / "out" / "00001.png") - pixels(tmp_path / "base.png")).max() > 2
+    assert_commands_draw_again(tmp_path / "out", rows)
 
 
 def test_a_number_is_morphed_by_its_value(models, tmp_path):
