@@ -21,6 +21,15 @@ def to_picture(pixels: np.ndarray, alpha: bool = False) -> Image.Image:
     return Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0])
 
 
+def to_rgb(pixels: np.ndarray, alpha: bool = False) -> np.ndarray:
+    """Stored pixels (B, H, W, C) as other programs take them: RGB in 8 bits, and on white."""
+    pictures = [to_picture(image, alpha) for image in pixels]
+    if alpha:
+        white = Image.new("RGBA", pictures[0].size, "white")
+        pictures = [Image.alpha_composite(white, picture) for picture in pictures]
+    return np.stack([np.asarray(picture.convert("RGB")) for picture in pictures])
+
+
 def on_chequerboard(picture: Image.Image) -> Image.Image:
     if picture.mode != "RGBA":
         return picture

@@ -151,5 +151,7 @@ def choose(pipe: MMDiTPipeline, flags: SampleFlags, first: int) -> Choice:
         plans = (Plan(subject, noise) for subject in subjects for noise in options.noises)
         return in_rows(plans, len(subjects), len(options.noises), rows_differ=True)
     rows_differ = bool(follows(pipe)) or len(subjects) > 1
-    repeats = flags.num_images_per_prompt or (default_repeats(pipe, len(subjects)) if rows_differ else UNCONDITIONAL_IMAGES)
+    repeats = flags.num_images_per_prompt or (
+        default_repeats(pipe, len(subjects)) if rows_differ else UNCONDITIONAL_IMAGES
+    )
     return in_rows(series(subjects, repeats, flags.seed, first), len(subjects), repeats, rows_differ)

@@ -142,16 +142,25 @@ class EvaluateFlags(SamplerFlags, DataConfig):
 
     # The real images, in any supported layout.
     data: Path | None = None
+    # Follow the protocol of published results: Inception features, 50,000 samples, and all the real images.
+    standard: bool = False
+    # An npz with the mu and sigma of the real images, for the Frechet distance. With it, --data may be left out.
+    reference: Path | None = None
     # inception (standard FID), dinov2, pixels, timm/NAME, or a transformers image model's id or folder.
-    features: str = "dinov2"
+    # Default: dinov2 at a size that suits the pictures, or inception with --standard or --reference.
+    features: str | None = None
     # The side that images are resized to for those features. Default: the extractor's own.
     feature_size: int | None = None
     # A local copy of the standard Inception weights.
     inception_weights: Path | None = None
     # The CLIP or SigLIP model that scores captions, or "none".
     clip_model: str = "openai/clip-vit-base-patch16"
-    # Images to generate, and the most real ones to compare them with.
-    num_samples: int = 2000
+    # Images to generate, and the most real ones to compare them with. Default: 2,000, or 50,000 with --standard.
+    num_samples: int | None = None
+    # A new .npz for the samples, as other evaluators read them.
+    save_samples: Path | None = None
+    # A new .npz for the real images' statistics, to give as --reference later.
+    save_reference: Path | None = None
     # The folder for the results. Default: the pipeline's own.
     output_dir: Path | None = None
 
@@ -160,8 +169,16 @@ class EvaluateFlags(SamplerFlags, DataConfig):
         DataConfig.__post_init__(self)
         check_range(self, "num_samples", 16, 100_000)
         check_range(self, "feature_size", 1, 1024)
-        if not (self.data or self.dataset_name):
-            raise UserError("Name the real images with --data or --dataset_name.")
+        if not (self.data or self.dataset_name or self.reference):
+            raise UserError("Name the real images with --data or --dataset_name, or their statistics with --reference.")
+        if self.reference and self.save_reference:
+            raise UserError("Give --reference or --save_reference, not both.")
+        if self.save_samples and self.save_samples == self.save_reference:
+            raise UserError(f"--save_samples and --save_reference are both {self.save_samples}; name two files.")
+
+    @property
+    def sample_count(self) -> int:
+        return self.num_samples or (50_000 if self.standard else 2000)
 
 
 @dataclass(kw_only=True)

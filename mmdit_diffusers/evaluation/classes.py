@@ -20,7 +20,7 @@ class ClassReport:
     name: str
     images: int  # its rows in the data
     samples: int
-    copies: float
+    copies: float | None
     accuracy: float | None = None
     distance: float | None = None
 

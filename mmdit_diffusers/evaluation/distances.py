@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ..errors import require
-from .features import STANDARD
+from .features import Extractor
+from .statistics import STANDARD, Statistics
 
 KERNEL_SUBSET = 1000
 KERNEL_SUBSETS = 20
@@ -13,18 +14,27 @@ MOST_FOR_PAIRS = 1000
 
 
 def frechet(generated: Tensor, real: Tensor) -> float:
-    fid = require("torch_fidelity.metric_fid", "eval")
-    generated_statistics = fid.fid_features_to_statistics(generated.double())
-    real_statistics = fid.fid_features_to_statistics(real.double())
-    metrics = fid.fid_statistics_to_metric(generated_statistics, real_statistics, verbose=False)
-    return metrics["frechet_inception_distance"]
+    return Statistics.of(generated).frechet_distance(Statistics.of(real))
+
+
+def frechet_name(extractor_name: str) -> str:
+    return "FID" if extractor_name == STANDARD else f"Frechet distance ({extractor_name})"
+
+
+def inception_score(generated: Tensor, extractor: Extractor) -> dict[str, float]:
+    """Salimans et al. 2016, which only the standard Inception has. Its logits are taken without their bias."""
+    if extractor.name != STANDARD or extractor.network is None:
+        return {}
+    logits = generated @ extractor.network.get_parameter("fc.weight").detach().cpu().T
+    metrics = require("torch_fidelity.metric_isc", "eval").isc_features_to_metric(logits)
+    return {"Inception score": metrics["inception_score_mean"]}
 
 
 def kernel_distance(generated: Tensor, real: Tensor) -> float:
     kid = require("torch_fidelity.metric_kid", "eval")
     metrics = kid.kid_features_to_metric(
-        generated.double(),
-        real.double(),
+        generated[: KERNEL_SUBSETS * KERNEL_SUBSET].double(),  # its subsets hold no more
+        real[: KERNEL_SUBSETS * KERNEL_SUBSET].double(),
         kid_subset_size=min(KERNEL_SUBSET, len(generated), len(real)),
         kid_subsets=KERNEL_SUBSETS,
         verbose=False,
@@ -40,16 +50,14 @@ def precision_and_recall(generated: Tensor, real: Tensor) -> tuple[float, float]
     return metrics["precision"], metrics["recall"]
 
 
-def distances(generated: Tensor, real: Tensor, extractor_name: str) -> dict[str, float]:
-    """By their published names, which say whose features they were measured on."""
-    frechet_name = f"Frechet distance ({extractor_name})"
-    kernel_name = f"Kernel distance ({extractor_name})"
-    if extractor_name == STANDARD:
-        frechet_name = "FID"
-        kernel_name = "KID"
+def distances(
+    generated: Tensor, real: Tensor, extractor_name: str, reference: Statistics | None = None
+) -> dict[str, float]:
+    """By their published names, which say whose features they are on. The Frechet distance is to any `reference`."""
+    kernel_name = "KID" if extractor_name == STANDARD else f"Kernel distance ({extractor_name})"
     precision, recall = precision_and_recall(generated, real)
     return {
-        frechet_name: frechet(generated, real),
+        frechet_name(extractor_name): Statistics.of(generated).frechet_distance(reference or Statistics.of(real)),
         kernel_name: kernel_distance(generated, real),
         f"Precision ({extractor_name})": precision,
         f"Recall ({extractor_name})": recall,

@@ -2,9 +2,10 @@
 
 import contextlib
 import hashlib
+import math
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +18,24 @@ from tqdm import tqdm
 from ..data.cache import Dataset
 from ..data.encoded import to_unit
 from ..errors import UserError, require
+from ..pipeline_mmdit import PixelFormat
 from ..pretrained import hub_id, load_whole
 from ..storage import atomically, digest_values
 from .precision import full_float32
+from .statistics import STANDARD, Statistics
 
-STANDARD = "inception"
 DINOV2 = "facebook/dinov2-small"
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 IMAGENET_SIDE = 224
+INCEPTION_SIDE = 299
+DINOV2_PATCH = 14
+SMALLEST_DINOV2_SIDE = 56
 PIXELS_SIDE = 16
+MOST_PIXEL_FEATURES = 1024  # by default; a Frechet distance costs the cube of their number
+MOST_BANDS = 12
 BATCH_SIZE = 50
+CPU_BATCH_PIXELS = 8 * IMAGENET_SIDE**2  # whose activations stay in the cache
 
 
 @dataclass
@@ -35,40 +43,94 @@ class Extractor:
     name: str
     device: torch.device
     embed: Callable[[Tensor], Tensor]  # from (B, C, H, W) in [0, 1] to (B, D)
-    network: nn.Module | None = None
+    network: nn.Module | None = None  # one that was trained on RGB, which is then all that `embed` gets
+    batch_size: int = BATCH_SIZE
+    alpha: bool = False  # whether the images' last channel is opacity
+
+    def views(self, images: Tensor) -> list[Tensor]:
+        """What `embed` is shown of images (B, C, H, W). Their features are joined."""
+        if self.alpha:  # on a mid grey, against which both white and black sprites show
+            images = PixelFormat(alpha=True).to_signed(images) / 2 + 0.5
+        if self.network is None:
+            return [images]
+        if self.alpha:
+            return [images[:, :-1]]
+        return bands_as_rgb(images)
 
     @torch.no_grad()
-    def features(self, pixels: np.ndarray) -> Tensor:
-        """From uint8 (N, H, W, C) to float32 (N, D), on the CPU."""
-        batches = []
-        with full_float32(self.device):
-            for start in tqdm(range(0, len(pixels), BATCH_SIZE), f"Features ({self.name})", leave=False, delay=2):
-                images = to_unit(pixels[start : start + BATCH_SIZE]).to(self.device)
-                batches.append(self.embed(images).cpu())
-        return torch.cat(batches)
+    def batches(self, pixels: np.ndarray, rows: np.ndarray) -> Iterator[Tensor]:
+        """The float32 features (B, D) of those rows of stored pixels (N, H, W, C), on the CPU."""
+        for start in range(0, len(rows), self.batch_size):
+            with full_float32(self.device):
+                images = to_unit(pixels[rows[start : start + self.batch_size]]).to(self.device)
+                features = torch.cat([self.embed(view) for view in self.views(images)], dim=1)
+            yield features.cpu()
 
-    def cached_features(self, data: Dataset, rows: np.ndarray) -> Tensor:
-        """Of those rows of the data, kept beside its pixels."""
+    def features(self, pixels: np.ndarray) -> Tensor:
+        """From stored pixels (N, H, W, C) to (N, D)."""
+        return torch.cat(list(self.batches(pixels, np.arange(len(pixels)))))
+
+    def real_batches(self, data: Dataset, rows: np.ndarray) -> Iterator[Tensor]:
+        with tqdm(desc="Real images", total=len(rows), leave=False, delay=2) as progress:
+            for features in self.batches(data.images, rows):
+                progress.update(len(features))
+                yield features
+
+    def cache_key(self, rows: np.ndarray) -> str:
         digest = hashlib.sha256(rows.tobytes())
         if self.network is not None:
             for weight in self.network.parameters():
                 digest.update(weight.detach().cpu().numpy().tobytes())
-        path = data.folder / f"features-{digest_values(self.name, digest.hexdigest())}.npy"
+        return digest_values(self.name, digest.hexdigest())
+
+    def features_path(self, data: Dataset, rows: np.ndarray) -> Path:
+        return data.folder / f"features-{self.cache_key(rows)}.npy"
+
+    def statistics_path(self, data: Dataset, rows: np.ndarray) -> Path:
+        return data.folder / f"statistics-{self.cache_key(rows)}.npz"
+
+    def cached_features(self, data: Dataset, rows: np.ndarray) -> Tensor:
+        """Of those rows of the data, kept beside its pixels."""
+        path = self.features_path(data, rows)
         with contextlib.suppress(OSError, ValueError, EOFError):  # absent or damaged
             return torch.from_numpy(np.load(path))
-        features = self.features(data.images[rows])
+        features = torch.cat(list(self.real_batches(data, rows)))
         with atomically(path) as partial, partial.open("wb") as file:
             np.save(file, features.numpy())
         return features
 
+    def cached_statistics(self, data: Dataset, rows: np.ndarray) -> Statistics:
+        """The same for their statistics alone, whose memory does not grow with the rows."""
+        path = self.statistics_path(data, rows)
+        with contextlib.suppress(OSError, UserError):
+            return Statistics.read(path, self.name)
+        statistics = Statistics.of_batches(self.real_batches(data, rows))
+        statistics.write(path, self.name)
+        return statistics
 
-def as_rgb(images: Tensor) -> Tensor:
-    return images.expand(-1, 3, -1, -1)
+
+def bands_as_rgb(images: Tensor) -> list[Tensor]:
+    """Three bands at a time, the last repeated to fill up. Of very many, neighbours are averaged first."""
+    if images.shape[1] > MOST_BANDS:
+        images = torch.stack([group.mean(dim=1) for group in images.tensor_split(MOST_BANDS, dim=1)], dim=1)
+    missing = -images.shape[1] % 3
+    filled = torch.cat([images, *[images[:, -1:]] * missing], dim=1)
+    return list(filled.split(3, dim=1))
 
 
 def network_input(images: Tensor, side: int, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    resized = F.interpolate(as_rgb(images), (side, side), mode="bicubic", antialias=True)
+    resized = F.interpolate(images, (side, side), mode="bicubic", antialias=True)
     return normalize(resized.clamp(0, 1), list(mean), list(std))
+
+
+def network_batch_size(device: torch.device, side: int) -> int:
+    return min(BATCH_SIZE, max(1, CPU_BATCH_PIXELS // side**2)) if device.type == "cpu" else BATCH_SIZE
+
+
+def fitting_dinov2_side(picture_side: int) -> int:
+    """Twice a small picture's own. The usual 224 would take many times as long, to look at the same pixels."""
+    side = DINOV2_PATCH * math.ceil(2 * picture_side / DINOV2_PATCH)
+    return min(max(side, SMALLEST_DINOV2_SIDE), IMAGENET_SIDE)
 
 
 def public_name(source: str) -> str:
@@ -97,10 +159,10 @@ def inception_extractor(device: torch.device, weights: Path | None) -> Extractor
     network.to(device)
 
     def embed(images: Tensor) -> Tensor:
-        (features,) = network(as_rgb((images * 255).round().byte()))
+        (features,) = network((images * 255).round().byte())
         return features
 
-    return Extractor(STANDARD, device, embed, network)
+    return Extractor(STANDARD, device, embed, network, network_batch_size(device, INCEPTION_SIDE))
 
 
 def timm_extractor(source: str, device: torch.device, size: int | None) -> Extractor:
@@ -112,7 +174,7 @@ def timm_extractor(source: str, device: torch.device, size: int | None) -> Extra
     def embed(images: Tensor) -> Tensor:
         return network(network_input(images, side, config["mean"], config["std"])).flatten(1)
 
-    return Extractor(f"{public_name(source)}-{side}", device, embed, network)
+    return Extractor(f"{public_name(source)}-{side}", device, embed, network, network_batch_size(device, side))
 
 
 def transformers_extractor(source: str, device: torch.device, side: int) -> Extractor:
@@ -122,18 +184,18 @@ def transformers_extractor(source: str, device: torch.device, side: int) -> Extr
     def embed(images: Tensor) -> Tensor:
         return network(network_input(images, side, IMAGENET_MEAN, IMAGENET_STD)).pooler_output.flatten(1)
 
-    return Extractor(f"{public_name(source)}-{side}", device, embed, network)
+    return Extractor(f"{public_name(source)}-{side}", device, embed, network, network_batch_size(device, side))
 
 
-def load_extractor(name: str, device: torch.device, size: int | None = None, weights: Path | None = None) -> Extractor:
-    """`name`, `size` and `weights` are those of --features, --feature_size and --inception_weights."""
-    require("torch_fidelity", "eval")
+def named_extractor(
+    name: str, device: torch.device, size: int | None, weights: Path | None, channels: int
+) -> Extractor:
     if name == STANDARD:
         if size:
             raise UserError("Standard FID has a fixed size; leave out --feature_size.")
         return inception_extractor(device, weights)
     if name == "pixels":
-        return pixel_extractor(device, size or PIXELS_SIDE)
+        return pixel_extractor(device, size or min(PIXELS_SIDE, math.isqrt(MOST_PIXEL_FEATURES // channels)))
     if name == "dinov2":
         name = DINOV2
     try:
@@ -144,3 +206,19 @@ def load_extractor(name: str, device: torch.device, size: int | None = None, wei
         raise UserError(
             f"--features {name} is not inception, dinov2, pixels or a model that can be loaded: {error}"
         ) from error
+
+
+def load_extractor(
+    name: str,
+    device: torch.device,
+    size: int | None = None,
+    weights: Path | None = None,
+    *,
+    channels: int = 3,
+    alpha: bool = False,
+) -> Extractor:
+    """`name`, `size` and `weights` are those of --features, --feature_size and --inception_weights."""
+    require("torch_fidelity", "eval")
+    if name == STANDARD and channels not in (1, 3) and not alpha:
+        raise UserError(f"FID is defined for grey and colour pictures, not {channels} bands; use other --features.")
+    return replace(named_extractor(name, device, size, weights, channels), alpha=alpha)

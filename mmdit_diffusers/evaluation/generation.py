@@ -86,9 +86,20 @@ def generate_like(
         return data.images[:0]
     batch_size = batch_size or default_batch_size(pipe)
     batches = []
-    for start in tqdm(range(0, len(rows), batch_size), "Generating", leave=False, delay=2):
+    starts = range(0, len(rows), batch_size)
+    for start in tqdm(starts, "Generating", leave=False, delay=2, disable=len(starts) == 1):
         part = rows[start : start + batch_size]
         noise = generators(seed, range(first + start, first + start + len(part)))
         images = pipe(**row_arguments(pipe, data, part), **call, generator=noise, output_type="pt").images
         batches.append(to_stored(images, data.dtype))
     return np.concatenate(batches)
+
+
+def generate_classes(
+    pipe: MMDiTPipeline, class_ids: np.ndarray | None, places: slice, seed: int, **call: Any
+) -> np.ndarray:
+    """One batch without data: the images in those places, of the classes that `class_ids` has there, if any."""
+    noise = generators(seed, range(places.start, places.stop))
+    asked = {"num_images_per_prompt": len(noise)} if class_ids is None else {"class_labels": class_ids[places]}
+    images = pipe(**asked, **call, generator=noise, output_type="pt").images
+    return to_stored(images, "int16" if pipe.pixel_format.dtype else "uint8")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from ..data.cache import Dataset
 from ..pictures import grid, to_picture
 from ..storage import read_json, write_json
 from .classes import ClassReport
@@ -17,6 +18,7 @@ SHEET_COLUMNS = 8
 PRINTED_CLASSES = 20
 STORED_CLASSES = 1000
 LONGEST_NAME = 30
+SHORTEST_FORECAST = 60  # seconds
 
 
 @dataclass
@@ -27,13 +29,13 @@ class Setting:
     data: str
     features: str | None
     num_samples: int
-    num_real: int
+    num_real: int | None  # unknown if there are only their statistics
     steps: int
     guidance: float
     seed: int
 
     def replaces(self, earlier: dict[str, object]) -> bool:
-        keys = ("weights", "data", "features", "num_samples", "steps", "guidance")
+        keys = ("weights", "data", "features", "num_samples", "num_real", "steps", "guidance")
         return all(earlier[key] == getattr(self, key) for key in keys)
 
 
@@ -50,7 +52,7 @@ def weakest_classes(reports: list[ClassReport], count: int) -> list[ClassReport]
 
     def badness(report: ClassReport) -> tuple[float, float]:
         misread = 0.0 if report.accuracy is None else 1 - report.accuracy
-        return max(report.copies, misread), report.samples
+        return max(report.copies or 0.0, misread), report.samples
 
     return sorted(reports, key=badness, reverse=True)[:count]
 
@@ -86,21 +88,47 @@ def class_table(reports: list[ClassReport]) -> list[str]:
     return lines
 
 
+def rough_time(seconds: float) -> str:
+    if seconds < 90:
+        return f"{round(seconds, -1):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+
+
+def forecast(drawing_seconds: float, feature_seconds: float, is_standard: bool) -> str | None:
+    """For an evaluation that is worth a warning."""
+    total = drawing_seconds + feature_seconds
+    if total < SHORTEST_FORECAST:
+        return None
+    line = f"This will take about {rough_time(total)}, {feature_seconds / total:.0%} of it for features."
+    if is_standard:
+        return line
+    remedy = " or a smaller --feature_size" if feature_seconds > 2 * drawing_seconds else ""
+    return f"{line} For a quicker, rougher figure, give fewer --num_samples{remedy}."
+
+
 def summary(setting: Setting, evaluation: Evaluation) -> str:
-    lines = [
-        f"{setting.num_samples:,} samples against {setting.num_real:,} real images,"
-        f" {setting.steps} steps, guidance {setting.guidance}:"
-    ]
+    real = setting.data if setting.num_real is None else f"{setting.num_real:,} real images"
+    lines = [f"{setting.num_samples:,} samples against {real}, {setting.steps} steps, guidance {setting.guidance}:"]
     lines += [f"  {value:10.4g}  {name}" for name, value in evaluation.metrics.items()]
     if evaluation.classes:
         lines += ["", *class_table(evaluation.classes), ""]
     return "\n".join(lines + evaluation.left_out)
 
 
-def nearest_sheet(samples: np.ndarray, training: np.ndarray, copies: Copies) -> Image.Image:
+def nearest_sheet(samples: np.ndarray, training: np.ndarray, copies: Copies, alpha: bool = False) -> Image.Image:
     """The most suspect samples, each left of its nearest training picture."""
     pictures = []
     for place in copies.distance_ratios.argsort(kind="stable")[:SHEET_PAIRS]:
-        pictures.append(to_picture(samples[place]))
-        pictures.append(to_picture(training[copies.nearest_rows[place]]))
+        pictures.append(to_picture(samples[place], alpha))
+        pictures.append(to_picture(training[copies.nearest_rows[place]], alpha))
     return grid(pictures, SHEET_COLUMNS)
+
+
+def partner_sheet(samples: np.ndarray, data: Dataset, rows: np.ndarray) -> Image.Image:
+    """The first samples, each left of the real picture that it should match, and right of any control picture."""
+    pictures = []
+    for sample, row in zip(samples[:SHEET_PAIRS], rows, strict=False):
+        if data.control:
+            pictures.append(to_picture(data.control.images[row], data.control.has_alpha))
+        pictures += [to_picture(sample, data.has_alpha), to_picture(data.images[row], data.has_alpha)]
+    return grid(pictures, SHEET_COLUMNS // 2 * (3 if data.control else 2))

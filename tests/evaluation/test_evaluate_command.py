@@ -130,7 +130,7 @@ def test_thousands_of_classes_are_kept_short(tmp_path, monkeypatch, capsys):
     count = 1100
     np.savez(tmp_path / "data.npz", images=pictures(count), labels=np.arange(count))
     run = saved_pipeline(tmp_path / "run", map(str, range(count)))
-    monkeypatch.setattr(evaluate, "generate_like", lambda *_, **__: pictures(count, seed=1))
+    monkeypatch.setattr(evaluate, "generate_like", lambda pipe, data, rows, *_, **__: pictures(len(rows), seed=rows[0]))
     mmdit("evaluate", run, data=tmp_path / "data.npz", features="pixels", feature_size=2, num_samples=count)
     printed = capsys.readouterr().out
     assert "20 of 1,100 classes" in printed

@@ -94,7 +94,9 @@ def test_evaluate_writes_results_into_the_card_until_the_weights_change(trained,
 def test_two_processes_give_the_same_figures(trained, shapes, tmp_path):
     flags = {"data": shapes, "features": "pixels", "num_samples": 21, "mixed_precision": "no"}
     mmdit("evaluate", trained, **flags, output_dir=tmp_path / "one", batch_size=4)
-    ranks = start_ranks(["evaluate", str(trained), *words(**flags, output_dir=tmp_path / "two")], tmp_path / "log")
+    ranks = start_ranks(
+        ["evaluate", str(trained), *words(**flags, output_dir=tmp_path / "two", batch_size=5)], tmp_path / "log"
+    )
     assert exit_codes(*ranks) == [0, 0], (tmp_path / "log").read_text()
     assert results(tmp_path / "two")[0]["metrics"] == pytest.approx(results(tmp_path / "one")[0]["metrics"], rel=0.01)
 
@@ -162,8 +164,11 @@ def test_standard_inception_loads_from_a_local_copy(digits, tmp_path, monkeypatc
         patch.setattr(inception.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
         network = inception.FeatureExtractorInceptionV3("inception-v3-compat", ["2048"])
     torch.save(network.state_dict(), tmp_path / "weights.pth")
-    features = load_extractor("inception", CPU, weights=tmp_path / "weights.pth").features(digits.images[:1])
+    extractor = load_extractor("inception", CPU, weights=tmp_path / "weights.pth")
+    features = extractor.features(digits.images[:1])
     assert torch.equal(features, network(torch.tensor(digits.images[:1, None, ..., 0]).expand(-1, 3, -1, -1))[0])
+    score = distances.inception_score(features.expand(10, -1), extractor)
+    assert score == {"Inception score": pytest.approx(1)}  # the least, for pictures that are all alike
     with pytest.raises(UserError, match="--inception_weights"):
         load_extractor("inception", CPU, weights=tmp_path / "absent.pth")
 
