@@ -6,13 +6,21 @@ from pathlib import Path
 from .errors import UserError
 from .hub.adapter import is_adapter_alone
 from .modeling_mmdit import MMDiTTransformer2DModel
-from .pipeline import check_configs, check_index
-from .pipeline_mmdit import ADAPTER, INDEX, read_adapter, read_record
-from .pretrained import resolved_dtype
+from .pipeline import check_configs, check_index, holds_sd3
+from .pipeline_mmdit import ADAPTER, ADAPTER_RECORD, INDEX, read_adapter, read_record
+from .pretrained import download, resolved_dtype
 from .sd3.layout import has_sd3_layout, to_sd3
 from .sd3.loading import stored_variant
 
 ONE_FILE = "1000GB"  # ComfyUI does not read shards
+
+
+def source_folder(source: str) -> Path:
+    """Of a repo on the Hub, the encoders are not fetched."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    return download(source, [INDEX, ADAPTER, ADAPTER_RECORD, "transformer/*.json", "transformer/*.safetensors"])
 
 
 def export_adapter(folder: Path, target: Path) -> None:
@@ -25,6 +33,8 @@ def export_adapter(folder: Path, target: Path) -> None:
 def export_transformer(folder: Path, target: Path) -> None:
     if not (folder / INDEX).is_file():
         raise UserError(f"{folder} holds neither a pipeline nor an adapter.")
+    if holds_sd3(folder):
+        raise UserError(f"{folder} is in diffusers' format already.")
     check_configs(folder)
     check_index(read_record(folder / INDEX))
     weights = folder / "transformer"
@@ -33,8 +43,8 @@ def export_transformer(folder: Path, target: Path) -> None:
     )
     if not has_sd3_layout(model.config):
         raise UserError(
-            f"{folder} was not fine-tuned from SD3, so it has no place in diffusers' SD3 classes. diffusers loads the"
-            " folder as it is, with DiffusionPipeline.from_pretrained(FOLDER, trust_remote_code=True)."
+            f"{folder} was not fine-tuned from SD3, or was distilled, so it does not fit diffusers' SD3 classes."
+            " diffusers loads it as it is, with DiffusionPipeline.from_pretrained(FOLDER, trust_remote_code=True)."
         )
     to_sd3(model).save_pretrained(target, max_shard_size=ONE_FILE)
 

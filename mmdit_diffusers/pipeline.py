@@ -155,12 +155,6 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
         return str(download(pretrained_model_name, patterns, **kwargs))
 
     @classmethod
-    def folder_of(cls, source: str, **kwargs: Any) -> Path:
-        """A folder itself, or the snapshot of a Hub id."""
-        folder = Path(source).expanduser()
-        return folder if folder.is_dir() else Path(cls.download(source, **kwargs))
-
-    @classmethod
     def load_config(cls, *args: Any, **kwargs: Any) -> Any:
         """Read the index, pointing it back from the source files in the folder to the installed classes."""
         result = super().load_config(*args, **kwargs)
@@ -197,8 +191,10 @@ class MMDiTPipeline(pipeline_mmdit.MMDiTPipeline):
     @classmethod
     def _place_of(cls, source: str, options: Json) -> Path:
         path = Path(source).expanduser()
-        if path.suffix != ".safetensors" or path.is_dir():
-            return cls.folder_of(source, **options)
+        if path.is_dir():
+            return path
+        if path.suffix != ".safetensors":
+            return Path(cls.download(source, **options))
         if not path.is_file():
             raise UserError(f"{source} does not exist.")
         return path

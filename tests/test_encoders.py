@@ -4,13 +4,13 @@ import diffusers
 import pytest
 import torch
 import transformers
-from helpers import draw, randomized, seeded, tiny_pipeline, word_tokenizer
+from helpers import draw, randomized, seeded, tiny_pipeline, train, word_tokenizer
 
 from mmdit_diffusers import MMDiTPipeline
 from mmdit_diffusers.data.captions import text_inputs
 from mmdit_diffusers.errors import UserError
 from mmdit_diffusers.evaluation.clip import ClipScorer
-from mmdit_diffusers.pipeline_mmdit import decode_latents, encode_images, latent_channels, vae_factor
+from mmdit_diffusers.pipeline_mmdit import decode_latents, encode_images
 from mmdit_diffusers.pretrained import LANGUAGE_MODELS, load_text_encoder, load_vae
 
 SIZES = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -108,13 +108,12 @@ def reloaded(vae, folder):
     return load_vae(str(folder))
 
 
-def assert_draws_with(vae):
-    pipe = tiny_pipeline(vae=vae, in_channels=latent_channels(vae), sample_size=[5, 4])
-    assert pipe.image_shape == (3, 5 * vae_factor(vae), 4 * vae_factor(vae))
-    assert draw(pipe, image=torch.zeros(pipe.image_shape)).shape == (3, *pipe.image_shape)
+def assert_trains_with(folder, data):
+    pipe = MMDiTPipeline.from_pretrained(train(folder / "run", data, 1, vae=folder, resolution=[10, 8]))
+    assert draw(pipe, image=torch.zeros(3, 10, 8), num_inference_steps=1).shape == (2, 3, 10, 8)
 
 
-def test_flux2_latents_have_its_own_statistics(tmp_path):
+def test_flux2_latents_have_its_own_statistics(shapes, tmp_path):
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
     torch.manual_seed(0)
     vae = diffusers.AutoencoderKLFlux2(**blocks, block_out_channels=[8, 8], norm_num_groups=2, latent_channels=3)
@@ -127,10 +126,10 @@ def test_flux2_latents_have_its_own_statistics(tmp_path):
     latents = encode_images(vae, images)
     torch.testing.assert_close(patched(latents), vae.bn(patched(code)))
     torch.testing.assert_close(decode_latents(vae, latents), vae.decode(code).sample, atol=1e-5, rtol=0)
-    assert_draws_with(vae)
+    assert_trains_with(tmp_path, shapes)
 
 
-def test_qwen_image_latents_have_its_own_statistics(tmp_path):
+def test_qwen_image_latents_have_its_own_statistics(shapes, tmp_path):
     mean, std = torch.tensor([[0.5, -1.0], [2.0, 3.0]])
     torch.manual_seed(0)
     sizes = {"base_dim": 4, "z_dim": 2, "dim_mult": [1, 2], "num_res_blocks": 1, "temperal_downsample": [True]}
@@ -141,4 +140,4 @@ def test_qwen_image_latents_have_its_own_statistics(tmp_path):
     latents = encode_images(vae, images)
     torch.testing.assert_close(latents, (code[:, :, 0] - mean[:, None, None]) / std[:, None, None])
     torch.testing.assert_close(decode_latents(vae, latents), vae.decode(code).sample[:, :, 0], atol=1e-5, rtol=0)
-    assert_draws_with(vae)
+    assert_trains_with(tmp_path, shapes)

@@ -1,9 +1,8 @@
 """`mmdit export`: write a fine-tuned SD3 model or LoRA in diffusers' own format."""
 
 from ..errors import UserError
-from ..export import export
-from ..pipeline import MMDiTPipeline
-from ..pipeline_mmdit import ADAPTER, TEXT_ENCODERS
+from ..export import export, source_folder
+from ..pipeline_mmdit import ADAPTER
 from ..storage import atomically
 from .flags import ExportFlags
 
@@ -12,7 +11,7 @@ def run(flags: ExportFlags) -> None:
     target = flags.output_dir
     if target.exists() and any(target.iterdir()):
         raise UserError(f"--output_dir {target} is not empty; name a new folder.")
-    folder = MMDiTPipeline.folder_of(flags.source, **dict.fromkeys(("vae", *TEXT_ENCODERS)))
+    folder = source_folder(flags.source)
     with atomically(target.resolve()) as partial:
         export(folder, partial)
     if (target / ADAPTER).exists():

@@ -8,7 +8,7 @@ import shutil
 import diffusers
 import pytest
 import torch
-from helpers import assert_same_state, final_state, mmdit, train
+from helpers import assert_same_state, draw, final_state, mmdit, train
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from sd3_parts import SD3_5, assert_same_pictures, put_on_hub, stock_pipeline, write_sd3
@@ -117,6 +117,15 @@ def test_an_adapter_can_be_trained_on(base, adapter, captioned, tmp_path):
         tune(tmp_path / "other", adapter, captioned, rank=3)
 
 
+def test_an_adapter_can_be_fused_for_a_full_run_or_for_distilling(adapter, captioned, tmp_path):
+    run = tune(tmp_path / "full", adapter, captioned, 1, learning_rate=1e-12, validation_steps=1, random_flip=True)
+    expected = draw(MMDiTPipeline.from_pretrained(adapter), "bright left")
+    torch.testing.assert_close(draw(MMDiTPipeline.from_pretrained(run), "bright left"), expected, atol=1e-4, rtol=0)
+    student = train(tmp_path / "student", captioned, 1, distill_from=adapter, train_batch_size=1)
+    with pytest.raises(SystemExit, match="was distilled"):
+        mmdit("export", student, output_dir=tmp_path / "out")
+
+
 def test_the_adapter_alone_is_pushed_with_its_base_and_licence(base, shapes, hub, tmp_path):
     flags = {"rank": 2, "push_to_hub": True, "hub_model_id": "me/subject", "previews": True}
     run = tune(tmp_path, put_on_hub(hub, "maker/sd3", base), shapes, instance_prompt="a bright side", **flags)
@@ -127,6 +136,8 @@ def test_the_adapter_alone_is_pushed_with_its_base_and_licence(base, shapes, hub
     assert card.data.instance_prompt == "a bright side" and "pipe('a bright side')" in card.text
     snippet = re.search(r"```python\n(.*?)\nimages", card.text, re.S)[1]
     exec(snippet, scope := {})
+    mmdit("export", "me/subject", output_dir=tmp_path / "out")
+    assert (tmp_path / "out" / ADAPTER).read_bytes() == files[ADAPTER]
     for source in ("me/subject", run):
         assert_same_pictures(MMDiTPipeline.from_pretrained(source), scope["pipe"])
 
