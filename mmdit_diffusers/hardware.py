@@ -104,13 +104,20 @@ def efficient_batch(model: ModelMixin, size: Sequence[int], device: torch.device
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from returning each step's activations to the kernel, only to fault them in again.
+    """Stop glibc from returning each step's activations to the kernel, only to fault them in again."""
+    tune_allocator(returned_from=32 << 20, most_kept=512 << 20)
 
-    It cannot be undone, so it is for the command line alone.
-    """
+
+def return_freed_memory() -> None:
+    """For sharding on a CPU. Gathered weights come and go between lasting shards, and leave glibc's heap in holes."""
+    tune_allocator(returned_from=128 << 10, most_kept=16 << 20)
+
+
+def tune_allocator(returned_from: int, most_kept: int) -> None:
+    """In bytes. It cannot be undone, so it is for the command line alone."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold = -1
         mmap_threshold = -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
-        libc.mallopt(trim_threshold, 512 << 20)
+        libc.mallopt(mmap_threshold, returned_from)
+        libc.mallopt(trim_threshold, most_kept)

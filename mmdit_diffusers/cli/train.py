@@ -12,6 +12,7 @@ from ..api import run_training
 from ..config.training import TrainConfig
 from ..cores import physical_cores
 from ..engine.runtime import Runtime
+from ..engine.sharding import sharding_asked
 from .launcher import find_launcher, refuse_silent_single_process, started_at, stop_with
 
 
@@ -30,8 +31,11 @@ def run(config: TrainConfig) -> None:
         stop_with(launcher)
 
     logging.disable_progress_bar()
-    hardware.keep_freed_memory()
     runtime = Runtime(config.device.mixed_precision)
+    if runtime.device.type == "cpu" and sharding_asked(config.device.shard):
+        hardware.return_freed_memory()
+    else:
+        hardware.keep_freed_memory()
     if "OMP_NUM_THREADS" not in user_environment:  # the launcher's one thread would leave a laptop's other cores idle
         torch.set_num_threads(max(1, physical_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     try:

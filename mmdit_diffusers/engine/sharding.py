@@ -35,10 +35,15 @@ def state_bytes(model: nn.Module, recipe: Recipe) -> int:
     return sum(weight.nbytes * (copies if weight.requires_grad else 1) for weight in model.parameters())
 
 
-def wants_sharding(asked: bool | None, model: nn.Module, recipe: Recipe, runtime: Runtime) -> bool:
-    """The flag wins over accelerate's configuration, and that over the size."""
-    if asked is None and is_set("ACCELERATE_USE_FSDP"):
-        asked = True
+def sharding_asked(flag: bool | None) -> bool | None:
+    """The flag wins over accelerate's configuration. None leaves it to the size."""
+    if flag is None and is_set("ACCELERATE_USE_FSDP"):
+        return True
+    return flag
+
+
+def wants_sharding(flag: bool | None, model: nn.Module, recipe: Recipe, runtime: Runtime) -> bool:
+    asked = sharding_asked(flag)
     if asked is not None:
         return asked
     memory = runtime.machine().memory
