@@ -175,7 +175,10 @@ def traffic(args: argparse.Namespace) -> None:
         state = TrainState(model, OPTIMIZATION, device, "bf16", None, sharding.replicas, sharding)
         step = Step(state, model, Denoising(model), runtime, passes=1)
         batch = {name: torch.empty(args.batch, 16, 64, 64) for name in ("data", "noise")}
-        batch |= {"timestep": torch.empty(args.batch), "encoder_hidden_states": torch.empty(args.batch, TEXT_TOKENS, 768)}
+        batch |= {
+            "timestep": torch.empty(args.batch),
+            "encoder_hidden_states": torch.empty(args.batch, TEXT_TOKENS, 768),
+        }
         rows = []
         for part, work in [("passes", lambda: step.compute_gradients(batch)), ("update", step.apply_gradients)]:
             with FlopCounterMode(display=False) as flops, Traffic(each) as counted:

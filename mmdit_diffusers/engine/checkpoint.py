@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..hub import card
 from ..hub.adapter import BASE_LOCATION
 from ..hub.files import STATE
+from ..hub.owner import RANDOM_RUN_ID
 from ..recipe.migration import current_settings, recipe_from_plan
 from ..recipe.schema import Recipe
 from ..storage import Json, digest_file, digest_values, read_json, write_json
@@ -34,6 +35,11 @@ class Run:
     id: str
     settings: dict[str, Json]  # what it was asked, which a command must repeat to carry it on
     recipe: Recipe
+
+    @property
+    def began_in_0_2(self) -> bool:
+        """Or earlier. Such a run had no id, and was given a shorter one when it was first resumed."""
+        return not RANDOM_RUN_ID.fullmatch(self.id)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Json], format_version: int) -> Self:

@@ -90,10 +90,21 @@ class RunFolder:
         found = [path for path in self.path.iterdir() if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
         return sorted(found, key=step_of, reverse=True)
 
+    def has_saved(self) -> bool:
+        """A run that never did has nothing to lose. Call `read_record` first."""
+        return bool(self.checkpoints() or self.published_step)
+
+    def began_in_0_2(self, asked: str) -> bool:
+        """Whether the run that will be carried on did, and so must read its data as that version did."""
+        if asked != "latest":
+            return self.named_checkpoint(asked).run.began_in_0_2
+        recorded = self.read_record()
+        return recorded is not None and self.has_saved() and recorded.began_in_0_2
+
     def find_start(self, asked: str, settings: Mapping[str, Json]) -> Checkpoint | None:
         """The checkpoint to carry on from. Changes nothing on disk."""
         recorded = self.read_record()
-        has_saved = bool(self.checkpoints() or self.published_step)  # a run that never did has nothing to lose
+        has_saved = self.has_saved()
         if recorded and has_saved:
             check_same(recorded.settings, settings, self.path)
         start = self.newest_whole_checkpoint() if asked == "latest" else self.named_checkpoint(asked)

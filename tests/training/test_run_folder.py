@@ -9,6 +9,7 @@ import torch
 from helpers import draw, snapshot, train
 
 from mmdit_diffusers import MMDiTPipeline, storage
+from mmdit_diffusers.engine.run_folder import RunFolder
 
 
 def checkpoints(folder):
@@ -22,6 +23,14 @@ def test_a_checkpoint_that_was_moved_and_linked_back_is_pruned_and_left_whole(sh
     kept = snapshot(tmp_path / "kept")
     assert checkpoints(train(run, shapes, 8, checkpointing_steps=2)) == ["checkpoint-6", "checkpoint-8"]
     assert snapshot(tmp_path / "kept") == kept
+
+
+def test_a_run_knows_whether_an_older_version_began_it(stored, trained, tmp_path):
+    def began_in_0_2(folder, asked="latest"):
+        return RunFolder(folder, 2, print).began_in_0_2(str(asked))
+
+    assert began_in_0_2(stored[1] / "run") and began_in_0_2(tmp_path, stored[2] / "run" / "checkpoint-305")
+    assert not (began_in_0_2(trained) or began_in_0_2(tmp_path))
 
 
 def no_links(*_):
