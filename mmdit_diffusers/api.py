@@ -19,7 +19,7 @@ from .config.file import read_config
 from .config.training import OptimizationConfig, TrainConfig
 from .data.fields import Batch
 from .data.load import DataSource, reading_report, refuse_inside
-from .data.source import BatchSource, Samples
+from .data.source import Samples
 from .engine.budget import Budget
 from .engine.checkpoint import Checkpoint, Run
 from .engine.copy_check import CopyCheck
@@ -53,7 +53,7 @@ from .pretrained import hub_id
 from .recipe.defaults import choose_recipe
 from .tasks import Task
 from .tasks.autoencoding import AutoencodingTask
-from .tasks.encoding import build_source
+from .tasks.encoding import Source, build_source
 from .tasks.generation import GenerationTask
 
 BUILDING = threading.Lock()
@@ -175,7 +175,7 @@ def open_job(
     if from_hub:
         start = runtime.on_main(lambda: fetch_start(backups, folder))
     overfitting = None if config.hub.allow_copies else run.recipe.overfitting
-    budget = Budget.of(config.budget, len(inputs.data), batch_size, overfitting)
+    budget = Budget.of(config.budget, inputs.data.total, batch_size, overfitting)
     is_bundled = source is None and not config.data.dataset_name
     dataset_id = "mnist" if is_bundled else hub_id(config.data.dataset_name)
     return Job(config, runtime, inputs, run, budget, folder, uploads, backups, trackers, dataset_id, started_at), start
@@ -207,8 +207,8 @@ def fit(job: Job, start: Checkpoint | None) -> tuple[int, int]:
         observer = runtime.on_each(lambda: build_observer(job, task, step, source, held_out, provenance))
         if state.progress.sources:
             source.load_state_dict(state.progress.sources)
-        batches = itertools.starmap(task.draw, source.batches(state.progress.step))
-        stop_signal = train_on(batches, job, step, observer)
+        with contextlib.closing(source.batches(state.progress.step)) as batches:
+            stop_signal = train_on(itertools.starmap(task.draw, batches), job, step, observer)
     return state.progress.step, stop_signal
 
 
@@ -273,7 +273,7 @@ def build_task(job: Job) -> Task:
 
 
 def build_observer(
-    job: Job, task: Task, step: Step, source: BatchSource, held_out: Samples | None, provenance: Provenance
+    job: Job, task: Task, step: Step, source: Source, held_out: Samples | None, provenance: Provenance
 ) -> RunObserver:
     output = job.config.output
     runtime = job.runtime

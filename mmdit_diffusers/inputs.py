@@ -9,6 +9,7 @@ from .architecture import read_architecture
 from .config.data import DataConfig
 from .config.training import ModelConfig, TrainConfig
 from .data.cache import Dataset
+from .data.formats import AS_IN_0_2, Formats
 from .data.load import DataSource, load, load_split
 from .errors import UserError
 from .pipeline import MMDiTPipeline
@@ -48,7 +49,7 @@ class Inputs:
         return [side // vae_factor(self.vae) for side in self.data.shape[1:3]]
 
 
-def load_inputs(config: TrainConfig, source: DataSource | None) -> Inputs:
+def load_inputs(config: TrainConfig, source: DataSource | None, began_in_0_2: bool = False) -> Inputs:
     asked = config.model
     architecture = read_architecture(asked.model_config) if asked.model_config else {}
     check_not_given_twice(asked, architecture)
@@ -64,8 +65,12 @@ def load_inputs(config: TrainConfig, source: DataSource | None) -> Inputs:
     if base and base.is_sd3:  # diffusers' model does not pad to whole patches
         multiple *= base.transformer.config.patch_size
     reading = fitted_to_models(config.data, asked, base, vae, multiple)
-    data = load(source, reading, limit=LATENT_SIDE if vae else PIXEL_SIDE, multiple=multiple)
-    held_out = load_held_out(source, reading, data) if config.output.validation_steps else None
+    if reading.aspect_buckets:
+        check_any_shape(asked, base)
+    formats = replace(Formats.of_pipeline(base) if base else Formats(), keeps_pixels=vae is None)
+    limit = LATENT_SIDE if vae else PIXEL_SIDE
+    data = load(source, reading, limit, multiple, AS_IN_0_2 if began_in_0_2 else formats)
+    held_out = load_held_out(source, reading, data, multiple) if config.output.validation_steps else None
     inputs = Inputs(data, held_out, base, vae, max_sequence_length=asked.max_sequence_length, architecture=architecture)
 
     if data.is_paired and (asked.upsample_from or asked.objective == "vae"):
@@ -85,6 +90,14 @@ def check_not_given_twice(asked: ModelConfig, architecture: dict[str, Json]) -> 
         flag = getattr(asked, name)
         if flag != getattr(ModelConfig, name) and architecture.get(name, flag) != flag:
             raise UserError(f"--{name} is {flag}, but --model_config sets it to {architecture[name]}; leave one out.")
+
+
+def check_any_shape(asked: ModelConfig, base: MMDiTPipeline | None) -> None:
+    config = base.transformer.config if base else {}
+    if asked.upsample_from or config.get("upsample_from"):
+        raise UserError("An upsampler has one shape; leave --aspect_buckets out.")
+    if asked.preset in ("tutorial", "dit") or (config.get("position_table_size") and not (base and base.is_sd3)):
+        raise UserError("This model's positions are learned for one shape; leave --aspect_buckets out.")
 
 
 def fitted_to_models(
@@ -111,12 +124,14 @@ def fitted_to_models(
     return replace(reading, channels=channels, resolution=resolution)
 
 
-def load_held_out(source: DataSource | None, reading: DataConfig, training: Dataset) -> Dataset | None:
+def load_held_out(source: DataSource | None, reading: DataConfig, training: Dataset, multiple: int) -> Dataset | None:
     like_training = replace(reading, resolution=training.shape[1:3], channels=training.shape[3])
-    held_out = load_split(source, like_training, held_out=True)
-    if held_out is None or len(held_out) < 2:
-        return None
-    return held_out
+    held_out = load_split(source, like_training, held_out=True, multiple=multiple, formats=Formats.of_data(training))
+    if held_out is not None and len(held_out) >= 2:
+        return held_out
+    if training.stream:
+        raise UserError("Nothing can be held out of a stream; add a test split, or leave --validation_steps out.")
+    return None
 
 
 def with_text_encoder(inputs: Inputs, source: str) -> Inputs:

@@ -65,8 +65,8 @@ def load_whole(kind: Any, source: str | Path, **options: Any) -> Any:
 
 
 def hub_id(source: str | None) -> str | None:
-    """How a pretrained part may be named in public: by its Hub id, never by a local path."""
-    if not source or Path(source).expanduser().exists():
+    """How a pretrained part may be named in public: by its Hub id, never by a local path or a URL."""
+    if not source or "://" in source or Path(source).expanduser().exists():
         return None
     return source
 

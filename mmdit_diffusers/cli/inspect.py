@@ -8,8 +8,9 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from ..data.buckets import on_equal_cells
 from ..data.cache import Dataset
-from ..data.load import check_usable, load_split, refuse_inside, skip_report
+from ..data.load import cache_root, check_usable, load_split, refuse_inside, skip_report
 from ..errors import UserError
 from ..pictures import grid, to_picture
 from ..storage import atomically
@@ -27,7 +28,7 @@ def save_image(data: Dataset, row: int, path: Path) -> Path:
     import tifffile
 
     path.parent.mkdir(exist_ok=True)
-    pixels = data.images[row]
+    [pixels] = data.framed(np.array([row]))
     if data.dtype != "uint8":
         from ..pipeline_mmdit import PixelFormat  # which imports torch
 
@@ -71,7 +72,9 @@ def describe_attribute(data: Dataset, name: str) -> str:
 def describe(data: Dataset) -> None:
     print(f"Layout: {data.layout}\nData: {data.summary()}")
     if data.class_names:
-        for name, count in zip(data.class_names, np.bincount(data.conditions), strict=True):
+        for name, count in zip(
+            data.class_names, np.bincount(data.conditions, minlength=len(data.class_names)), strict=True
+        ):
             print(f"  {count:>9,}  {name}")
     if data.captions:
         stride = max(1, len(data.captions) // SHOWN_CAPTIONS)
@@ -83,12 +86,13 @@ def describe(data: Dataset) -> None:
         print(note)
     if data.skipped:
         print(skip_report(data, None))
-    megabytes = sum(file.stat().st_size for file in data.folder.rglob("*")) / 1e6
-    print(f"Cache: {megabytes:,.1f} MB in {data.folder}")
+    if not data.stream:
+        megabytes = sum(file.stat().st_size for file in data.folder.rglob("*")) / 1e6
+        print(f"Cache: {megabytes:,.1f} MB in {data.folder}")
 
 
 def shown_pictures(data: Dataset, row: int) -> list[Image.Image]:
-    pixels = data.images[row]
+    [pixels] = data.framed(np.array([row]))
     bands = pixels.shape[2]
     if data.has_alpha or bands in (1, 3):
         return [to_picture(pixels, data.has_alpha)]
@@ -105,7 +109,7 @@ def save_contact_sheet(data: Dataset, path: Path) -> None:
     rows = rows[data.conditions[rows].argsort()]
     path.parent.mkdir(parents=True, exist_ok=True)
     pictures = [picture for row in rows for view in views for picture in shown_pictures(view, row)]
-    grid(pictures, samples_a_line * each).save(path)
+    grid(on_equal_cells(pictures), samples_a_line * each).save(path)
 
 
 def run(flags: InspectFlags) -> None:
@@ -121,7 +125,7 @@ def run(flags: InspectFlags) -> None:
     describe(data)
     check_usable(data, flags)
 
-    sheet = flags.output or data.folder / "contact_sheet.png"
+    sheet = flags.output or (cache_root(flags) if data.stream else data.folder) / "contact_sheet.png"
     save_contact_sheet(data, sheet)
     print(f"Contact sheet: {sheet}")
     if flags.export:

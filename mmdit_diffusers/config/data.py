@@ -43,12 +43,19 @@ class DataConfig:
     channels: int | None = None
     # Crop images of another shape at the centre; with false, fit them whole on the background.
     center_crop: bool = True
+    # Keep each image's shape, as the nearest of a few that have about the area of --resolution.
+    aspect_buckets: bool = False
     # How images are resized: bicubic, bilinear, box, hamming, lanczos, or nearest, which keeps pixel art crisp.
     image_interpolation_mode: str = "bicubic"
     # The colour behind transparent pixels, as a name or #rrggbb.
     background: str = "white"
     # The share of unusable samples that is skipped rather than stopping the run.
     max_skipped: float = 0.05
+    # Read, decode and encode the data while training, with no cache. --dataset_name may then be the URL of tar or
+    # parquet shards, such as https://example.com/train-{000..127}.tar.
+    streaming: bool = False
+    # All the classes of a stream whose files do not list them. Default: those of its first samples.
+    class_names: list[str] = field(default_factory=list)
     # Where decoded images are kept. Default: $MMDIT_CACHE, or ~/.cache/mmdit_diffusers.
     cache_dir: Path | None = None
 
@@ -69,6 +76,10 @@ class DataConfig:
             raise UserError("--instance_prompt is empty; give it a text, or leave it out.")
         if self.instance_prompt and self.label_column and not self.unconditional:
             raise UserError("A model follows captions or classes: give --instance_prompt or --label_column, not both.")
+        if self.streaming and self.aspect_buckets:
+            raise UserError("--aspect_buckets needs every image's shape in advance; leave it or --streaming out.")
+        if self.class_names and not self.streaming:
+            raise UserError("--class_names is for --streaming; without that, the classes are found in the data.")
         self.check_distinct_columns()
 
     def check_distinct_columns(self) -> None:

@@ -1,5 +1,6 @@
 """Attributes as a field: what the model stores about each, and every sample's features."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -63,9 +64,9 @@ class AttributeFeatures(Field):
     dropout: float  # of each by itself, so that a call may leave any of them out
 
     @classmethod
-    def of(cls, data: Dataset, attributes: Attributes, dropout: float) -> Self:
-        rows = [attributes.features(known_values(row, attributes)) for row in data.attributes]
-        places = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    def of(cls, values: Sequence[AttributeValues], attributes: Attributes, dropout: float) -> Self:
+        rows = [attributes.features(known_values(row, attributes)) for row in values]
+        places = np.zeros((len(rows), max(1, *map(len, rows))), np.int32)
         amounts = np.zeros(places.shape, np.float32)
         for index, features in enumerate(rows):
             places[index, : len(features)] = list(features)

@@ -1,21 +1,65 @@
 """The memory-mapped cache in which every reader ends."""
 
+import hashlib
 import textwrap
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from ..storage import Json, read_json
+from .buckets import slot_pixels, stretched
+from .images import Scale
+from .levels import Levels, SetLevels
+
+if TYPE_CHECKING:
+    from .rereading import Rereader
+    from .stream import Stream
 
 INDEX = "index.json"
 IMAGES = "images.raw"
+THUMBNAILS = "thumbnails.raw"
+HASHES = "hashes.raw"
 CONDITIONS = "conditions.npy"
+BUCKETS = "buckets.npy"
+PLACES = "places.npy"
 SOURCES = "sources.json"
 ATTRIBUTES = "attributes.json"
 CONTROL = "control"
+CONTROL_IMAGES = f"{CONTROL}/{IMAGES}"
+THUMBNAIL_SIZE = (32, 32)  # all that the check for copies looks at
+HASH_BYTES = 12
+
+
+def hash_pixels(pixels: bytes, size: Sequence[int]) -> bytes:
+    return hashlib.sha256(repr(tuple(size)).encode() + pixels).digest()[:HASH_BYTES]
+
+
+class ImagesOnDemand:
+    """Stands for `Dataset.images` where they are not stored as such. Each is stretched to the set's own size."""
+
+    def __init__(self, data: "Dataset") -> None:
+        self.data = data
+        self.shape = tuple(data.shape)
+        self.dtype = np.dtype(data.dtype)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = np.arange(len(self))[index]
+        images = np.empty((rows.size, *self.shape[1:]), self.dtype)
+        for place, image in enumerate(self.data.framed(rows.ravel())):
+            images[place] = stretched(image, self.shape[1:3])
+        return images.reshape(*rows.shape, *self.shape[1:])
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+        return self[:]
 
 
 @dataclass
@@ -34,26 +78,112 @@ class Dataset:
     attribute_kinds: dict[str, str] = field(default_factory=dict)  # "number", "category" or "tags", by name
     is_paired: bool = False
     remarks: dict[str, int] = field(default_factory=dict)  # what framing lost, and of how many images
+    bucket_sizes: list[list[int]] = field(default_factory=list)
+    has_pixels: bool = True
+    has_thumbnails: bool = False
+    # These are not stored.
+    rereader: "Rereader | None" = None  # for want of pixels
+    stream: "Stream | None" = None  # of which these are only the first samples
+    lasting_folder: Path | None = None  # for what is worth keeping when the data changes
 
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
         """Raises OSError or ValueError if it is damaged. Once open, it outlives the deletion of its folder."""
         data = cls(folder, **read_json(folder / INDEX))
-        if len(data) and len(data.images) != len(data.conditions):
-            raise ValueError(f"{folder} is damaged.")
-        if data.control is not None and len(data.control) != len(data):
-            raise ValueError(f"{folder} is damaged.")
-        if data.attribute_kinds and len(data.attributes) != len(data):
+        if len(data) and any(len(column) != len(data) for column in data.columns()):
             raise ValueError(f"{folder} is damaged.")
         return data
+
+    def columns(self) -> Iterator["np.ndarray | Dataset | list[dict[str, Json]]"]:
+        yield from (self.slots if self.has_pixels else self.hashes, self.thumbnails, self.conditions, self.buckets)
+        if self.control is not None:
+            yield self.control
+        if self.attribute_kinds:
+            yield self.attributes
 
     def __len__(self) -> int:
         return self.shape[0]
 
+    @property
+    def total(self) -> int:
+        """The samples of one pass, which for a stream is an estimate."""
+        return self.stream.count if self.stream else len(self)
+
+    @property
+    def encoded_folder(self) -> Path:
+        """Where latents and caption embeddings are kept."""
+        return self.lasting_folder or self.folder
+
+    @property
+    def scale(self) -> Scale:
+        return Scale(self.pixel_format, cast(SetLevels, {kind: Levels(*ends) for kind, ends in self.levels.items()}))
+
+    def mapped(self, file: str, dtype: str, shape: Sequence[int]) -> np.ndarray:
+        # Read-only: Linux refuses a writable private map that is larger than memory.
+        return np.memmap(self.folder / file, dtype, "r", shape=(len(self), *shape))
+
+    @property
+    def slot_shape(self) -> list[int]:
+        """With buckets, a column of pixels that is long enough for any of them."""
+        if self.bucket_sizes:
+            return [slot_pixels(self.bucket_sizes), 1, self.shape[3]]
+        return self.shape[1:]
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        return self.mapped(IMAGES, self.dtype, self.slot_shape)
+
     @cached_property
     def images(self) -> np.ndarray:
-        # Read-only: Linux refuses a writable private map that is larger than memory.
-        return np.memmap(self.folder / IMAGES, self.dtype, "r", shape=tuple(self.shape))
+        """(N, H, W, C). Index it for the rows that are needed: they may have to be decoded."""
+        if self.has_pixels and not self.bucket_sizes:
+            return self.slots
+        return cast(np.ndarray, ImagesOnDemand(self))
+
+    @cached_property
+    def buckets(self) -> np.ndarray:
+        """Each sample's index into `sizes`."""
+        return np.load(self.folder / BUCKETS) if self.bucket_sizes else np.zeros(len(self), np.int8)
+
+    @property
+    def sizes(self) -> list[list[int]]:
+        return self.bucket_sizes or [self.shape[1:3]]
+
+    def reading_slots(self) -> AbstractContextManager[Callable[[np.ndarray], np.ndarray]]:
+        """A function from rows to their slots."""
+        return self.rereader.opened() if self.rereader else nullcontext(self.slots.__getitem__)
+
+    def unpacked(self, slot: np.ndarray, row: int) -> np.ndarray:
+        height, width = self.sizes[self.buckets[row]]
+        return slot.reshape(-1, self.shape[3])[: height * width].reshape(height, width, -1)
+
+    def framed(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Those images as training sees them, each (H, W, C) in its bucket's size."""
+        if not len(rows):
+            return []
+        with self.reading_slots() as read:
+            return list(map(self.unpacked, read(rows), rows))
+
+    @cached_property
+    def thumbnails(self) -> np.ndarray:
+        """Every image at one size, and stored, for the check for copies."""
+        if self.has_thumbnails:
+            return self.mapped(THUMBNAILS, self.dtype, [*THUMBNAIL_SIZE, self.shape[3]])
+        return self.images
+
+    def as_thumbnails(self, images: np.ndarray) -> np.ndarray:
+        if not (self.has_thumbnails and len(images)):
+            return images
+        return np.stack([stretched(image, THUMBNAIL_SIZE) for image in images])
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """(N, bytes), of each image's pixels."""
+        if not self.has_pixels:
+            return self.mapped(HASHES, "uint8", [HASH_BYTES])
+        pairs = zip(self.slots, self.buckets, strict=True)
+        joined = b"".join(hash_pixels(slot.tobytes(), self.sizes[bucket]) for slot, bucket in pairs)
+        return np.frombuffer(joined, np.uint8).reshape(-1, HASH_BYTES)
 
     @cached_property
     def conditions(self) -> np.ndarray:
@@ -101,7 +231,9 @@ class Dataset:
 
     def summary(self) -> str:
         count, height, width, _ = self.shape
-        if self.captions:
+        if self.captions and self.stream:
+            condition = "captions"
+        elif self.captions:
             condition = f"{len(self.captions):,} distinct captions"
         elif self.class_names:
             condition = f"{len(self.class_names)} classes"
@@ -112,13 +244,25 @@ class Dataset:
             condition += f", the attributes {kinds}"
         if self.control is not None:
             condition += f", each with a {self.control.colour} conditioning image"
-        return f"{count:,} {self.colour} images, {height} x {width}, {condition} ({self.layout})"
+        size = f"{height} x {width}"
+        if self.bucket_sizes:
+            size = f"{len(set(self.buckets.tolist()))} shapes with about the area of {size}"
+        if self.stream:
+            about = "" if self.stream.is_counted else "about "
+            return f"{about}{self.total:,} {self.colour} images, {size}, {condition} (streamed {self.layout})"
+        return f"{count:,} {self.colour} images, {size}, {condition} ({self.layout})"
 
     def notes(self, most: int = 3) -> list[str]:
         """What a user should know besides the skipped samples, with at most `most` names in a line."""
         lines = self.scale_notes("pixels")
         if self.control is not None:
             lines += self.control.scale_notes("conditioning images")
+        if self.bucket_sizes:
+            counts = zip(self.bucket_sizes, np.bincount(self.buckets).tolist(), strict=False)
+            shapes = [f"{height} x {width} ({count:,})" for (height, width), count in sorted(counts) if count]
+            lines.append(f"Shapes, as height x width: {', '.join(shapes)}.")
+        if self.stream:
+            lines += self.stream.notes(len(self))
         by_reason = defaultdict(list)
         for name, reason in self.unused.items():
             by_reason[reason].append(name)

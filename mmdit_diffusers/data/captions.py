@@ -1,9 +1,7 @@
 """Captions as a field: their embeddings are computed once, and kept beside the image cache."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,6 +16,7 @@ from .fields import Batch, Choices, Field
 
 CAPTIONS_AT_ONCE = 64
 SD3_CAPTIONS_AT_ONCE = 8  # each has some 300 tokens, padding included
+CALLS_A_GROUP = 8  # of the encoders, that one process takes on at a time
 
 
 @dataclass(frozen=True)
@@ -102,64 +101,77 @@ def text_inputs(pipe: MMDiTPipeline, prompts: Sequence[str], padded: bool = Fals
     }
 
 
-def caption_groups(data: Dataset, size: int) -> list[list[str]]:
-    """All distinct captions. The empty one, which guidance needs, comes last."""
-    captions = [*(data.captions or []), ""]
-    return [captions[start : start + size] for start in range(0, len(captions), size)]
+def all_captions(data: Dataset) -> list[str]:
+    """Each distinct one. The empty one, which guidance needs, comes last."""
+    return [*(data.captions or []), ""]
 
 
-def token_lengths(groups: list[list[str]], pipe: MMDiTPipeline) -> np.ndarray:
+def token_lengths(captions: list[str], pipe: MMDiTPipeline) -> np.ndarray:
+    groups = (captions[start : start + CAPTIONS_AT_ONCE] for start in range(0, len(captions), CAPTIONS_AT_ONCE))
     return np.array([length for group in groups for length in pipe.count_tokens(group)])
 
 
-def cache_file(data: Dataset, pipe: MMDiTPipeline) -> Path:
+def cached_embeddings(
+    data: Dataset,
+    pipe: MMDiTPipeline,
+    shapes: Sequence[Sequence[int]],
+    at_once: int,
+    rows_of: Callable[[Batch], Tensor],
+    say: Callable[[str], None],
+) -> np.ndarray:
+    """`shapes` are those of each caption's rows, which `rows_of` takes from the model's arguments."""
+    captions = all_captions(data)
     encoders = [digest_model(encoder) for encoder in pipe.text_encoders]
     vocabularies = [tokenizer.get_vocab() for tokenizer in pipe.tokenizers]
     key = digest_values(*encoders, *vocabularies, pipe.config.max_sequence_length, pipe.transformer.config.text_dim)
-    return data.folder / f"text-{key}.f16"
+
+    def compute(items: list[int]) -> Tensor:
+        prompts = [captions[index] for index in items]
+        batches = (text_inputs(pipe, prompts[start : start + at_once]) for start in range(0, len(items), at_once))
+        return torch.cat(list(map(rows_of, batches)))
+
+    keys = list(map(digest_values, captions))
+    return fill(data.encoded_folder / f"text-{key}", keys, shapes, CALLS_A_GROUP * at_once, compute, "captions", say)
 
 
-def cached_text(data: Dataset, pipe: MMDiTPipeline) -> tuple[np.ndarray, np.ndarray, int]:
+def cached_text(
+    data: Dataset, pipe: MMDiTPipeline, say: Callable[[str], None] = print
+) -> tuple[np.ndarray, np.ndarray, int]:
     """All distinct captions' tokens end to end, where each starts, and how many were cut."""
-    groups = caption_groups(data, CAPTIONS_AT_ONCE)
-    lengths = token_lengths(groups, pipe)
-    starts = np.concatenate([[0], lengths.clip(max=pipe.token_limit).cumsum()])
+    lengths = token_lengths(all_captions(data), pipe)
+    kept = lengths.clip(max=pipe.token_limit)
+    shapes = [(length, pipe.transformer.config.text_dim) for length in kept.tolist()]
 
-    def compute(index: int) -> Tensor:
-        inputs = text_inputs(pipe, groups[index])
+    def rows_of(inputs: Batch) -> Tensor:
         return inputs["encoder_hidden_states"][inputs["encoder_attention_mask"]]
 
-    ends = [*starts[CAPTIONS_AT_ONCE:-1:CAPTIONS_AT_ONCE].tolist(), int(starts[-1])]
-    shape = (ends[-1], pipe.transformer.config.text_dim)
-    tokens = fill(cache_file(data, pipe), shape, ends, compute, "captions")
-    return tokens, starts, int((lengths > pipe.token_limit).sum())
+    tokens = cached_embeddings(data, pipe, shapes, CAPTIONS_AT_ONCE, rows_of, say)
+    return tokens, np.concatenate([[0], kept.cumsum()]), int((lengths > pipe.token_limit).sum())
 
 
-def cached_pooled_text(data: Dataset, pipe: MMDiTPipeline) -> tuple[np.ndarray, int]:
+def cached_pooled_text(data: Dataset, pipe: MMDiTPipeline, say: Callable[[str], None]) -> tuple[np.ndarray, int]:
     """The `embeddings` of `PooledCaptions`, and how many captions were cut."""
-    groups = caption_groups(data, SD3_CAPTIONS_AT_ONCE)
-
-    def compute(index: int) -> Tensor:
-        inputs = text_inputs(pipe, groups[index])
-        return torch.cat([inputs["encoder_hidden_states"].flatten(1), inputs["pooled_projections"]], dim=1)
-
+    captions = all_captions(data)
     config = pipe.transformer.config
     tokens = pipe.tokenizer.model_max_length + pipe.config.max_sequence_length
-    ends = list(itertools.accumulate(map(len, groups)))
-    shape = (ends[-1], tokens * config.text_dim + config.pooled_dim)
-    embeddings = fill(cache_file(data, pipe), shape, ends, compute, "captions")
-    return embeddings, int((token_lengths(groups, pipe) > pipe.token_limit).sum())
+    shapes = [(1, tokens * config.text_dim + config.pooled_dim)] * len(captions)
+
+    def rows_of(inputs: Batch) -> Tensor:
+        return torch.cat([inputs["encoder_hidden_states"].flatten(1), inputs["pooled_projections"]], dim=1)
+
+    embeddings = cached_embeddings(data, pipe, shapes, SD3_CAPTIONS_AT_ONCE, rows_of, say)
+    return embeddings, int((token_lengths(captions, pipe) > pipe.token_limit).sum())
 
 
 def encode_captions(data: Dataset, pipe: MMDiTPipeline, say: Callable[[str], None]) -> Field:
     ids = torch.from_numpy(data.conditions)
     if pipe.is_sd3:
-        embeddings, cut = cached_pooled_text(data, pipe)
+        embeddings, cut = cached_pooled_text(data, pipe, say)
         if cut:
             say(f"{cut:,} captions were cut to the base's {pipe.token_limit} tokens.")
         config = pipe.transformer.config
         return PooledCaptions(ids, as_tensor(embeddings), config.text_dim, config.pooled_dim)
-    tokens, starts, cut = cached_text(data, pipe)
+    tokens, starts, cut = cached_text(data, pipe, say)
     if cut:
         say(f"{cut:,} captions were cut to {pipe.token_limit} tokens (--max_sequence_length).")
     padded_length = None if pipe.device.type == "cpu" else int(np.diff(starts).max())

@@ -11,6 +11,8 @@ from torch import Tensor
 
 ORDER_STREAM = 0
 NOISE_STREAM = 1
+BUCKET_STREAM = 2
+WINDOW_STREAM = 4  # 3 is for the order of shards, which is drawn without torch
 
 
 def epoch_order(seed: int, epoch: int, count: int) -> Tensor:

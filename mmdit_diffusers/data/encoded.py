@@ -1,21 +1,26 @@
-"""Latents and caption embeddings: computed once, kept beside the image cache, and resumable."""
+"""Latents and caption embeddings: computed once, and kept beside the image cache."""
 
+import contextlib
+import functools
 import hashlib
+import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from diffusers import ModelMixin
-from filelock import FileLock
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from ..errors import UserError
 from ..pipeline_mmdit import VAE_SLICE_PIXELS, PixelFormat, encode_images, latent_channels, vae_factor
 from ..storage import digest_values
 from .cache import Dataset
+from .reuse import gather
+
+GROUP_IMAGES = 256  # that one process takes on at a time,
+GROUP_PIXELS = 2**23  # and the most pixels
 
 
 def digest_model(model: ModelMixin) -> str:
@@ -50,39 +55,67 @@ def to_signed(data: Dataset, rows: np.ndarray | slice) -> Tensor:
     return PixelFormat(**data.pixel_format).to_signed(to_unit(data.images[rows]))
 
 
+def as_bytes(values: Tensor, what: str) -> bytes:
+    """In float16."""
+    halves = values.half()
+    if not halves.isfinite().all():
+        raise UserError(f"The encoder gave {what} that are not finite; try --mixed_precision no.")
+    return halves.cpu().numpy().tobytes()
+
+
 def fill(
-    path: Path, shape: tuple[int, ...], ends: list[int], compute: Callable[[int], Tensor], what: str
+    folder: Path,
+    keys: Sequence[str],
+    shapes: Sequence[Sequence[int]],
+    group: int,
+    compute: Callable[[list[int]], Tensor],
+    what: str,
+    say: Callable[[str], None],
 ) -> np.ndarray:
-    """A float16 array on disk, whose rows up to `ends[i]` come from `compute(i)`.
+    """A float16 array on disk, with each item's rows in turn. `compute` gives those of up to `group` items."""
 
-    Parts are only ever appended, so the file's length says where an interrupted run stopped.
-    """
-    row_bytes = 2 * int(np.prod(shape[1:]))
-    with FileLock(path.with_suffix(".lock")), path.open("ab") as file:
-        done = int(np.searchsorted(ends, path.stat().st_size // row_bytes, side="right"))
-        if done < len(ends):
-            file.truncate(row_bytes * ([0, *ends][done]))
-        parts: Iterator[int] = tqdm(range(done, len(ends)), f"Encoding {what}", len(ends), False, initial=done, delay=1)
-        for index in parts:
-            with torch.no_grad():
-                values = compute(index).half()
-            if not values.isfinite().all():
-                raise UserError(f"The encoder gave {what} that are not finite; try --mixed_precision no.")
-            file.write(values.cpu().numpy().tobytes())
-            file.flush()
-    return np.memmap(path, np.float16, "r", shape=shape)
+    @torch.no_grad()
+    def encode(items: list[int]) -> bytes:
+        return as_bytes(compute(items), what)
+
+    gathered = gather(folder, keys, [2 * math.prod(shape) for shape in shapes], group, encode, what)
+    for line in gathered.report(what):
+        say(line)
+    return np.memmap(gathered.path, np.float16, "r").reshape(-1, *shapes[0][1:])
 
 
-def cached_latents(data: Dataset, vae: ModelMixin, mirrored: bool, precision: str) -> np.ndarray:
-    """(N, 1 or 2, C, h, w): the second of each pair is that of the mirrored image."""
-    count, height, width, _ = data.shape
+def cached_latents(
+    data: Dataset, vae: ModelMixin, mirrored: bool, precision: str, say: Callable[[str], None] = print
+) -> np.ndarray:
+    """(N, 1 or 2, C, h, w): the second of each pair is that of the mirrored image. With buckets, (h, w) is a slot."""
     factor = vae_factor(vae)
-    length = max(1, VAE_SLICE_PIXELS // (height * width))
+    height, width = (side // factor for side in data.shape[1:3])
+    if data.bucket_sizes:
+        height, width = data.slot_shape[0] // factor**2, 1
+    shape = (1 + mirrored, latent_channels(vae), height, width)
+    pixel_format = PixelFormat(**data.pixel_format)
+    pixels_each = math.prod(data.shape[1:3])
+    slice_length = max(1, VAE_SLICE_PIXELS // pixels_each)
 
-    def compute(index: int) -> Tensor:
-        pixels = to_signed(data, slice(index * length, (index + 1) * length)).to(vae.device)
-        return torch.stack([encode_images(vae, view) for view in (pixels, pixels.flip(3))[: 1 + mirrored]], 1)
+    def encode(images: list[np.ndarray]) -> Tensor:
+        pixels = pixel_format.to_signed(to_unit(np.stack(images))).to(vae.device)
+        views = [encode_images(vae, view) for view in (pixels, pixels.flip(3))[: 1 + mirrored]]
+        return torch.stack(views, 1).flatten(3).float().cpu()
 
-    shape = (count, 1 + mirrored, latent_channels(vae), height // factor, width // factor)
-    path = data.folder / f"latents-{digest_values(digest_model(vae), mirrored, precision)}.f16"
-    return fill(path, shape, [*range(length, count, length), count], compute, "latents")
+    def compute(items: list[int]) -> Tensor:
+        rows = np.array(items)
+        images = list(map(data.unpacked, reader()(rows), rows))
+        latents = torch.zeros(len(rows), *shape[:2], height * width)
+        for bucket in np.unique(data.buckets[rows]):
+            for places in torch.from_numpy(np.flatnonzero(data.buckets[rows] == bucket)).split(slice_length):
+                values = encode([images[place] for place in places])
+                latents[places, :, :, : values.shape[3]] = values
+        return latents
+
+    settings = digest_model(vae), mirrored, precision, shape, data.pixel_format
+    keys = [row.tobytes().hex() for row in np.asarray(data.hashes)]
+    group = max(1, min(GROUP_IMAGES, GROUP_PIXELS // pixels_each))
+    with contextlib.ExitStack() as stack:
+        reader = functools.cache(lambda: stack.enter_context(data.reading_slots()))  # most starts need none
+        folder = data.encoded_folder / f"latents-{digest_values(*settings)}"
+        return fill(folder, keys, [(1, *shape)] * len(keys), group, compute, "latents", say)

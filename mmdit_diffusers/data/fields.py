@@ -1,5 +1,7 @@
 """A sample is a set of named fields. Each knows how it is stored, and what the model gets of it."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -21,10 +23,16 @@ class Choices:
     dropped: Tensor | None  # whose conditions are replaced by the null ones
     mirrored: Tensor | None
     draws: Draws | None = None  # for a field with choices of its own
+    size: Sequence[int] | None = None  # in pixels, of the whole batch's bucket
 
 
 @dataclass(frozen=True)
 class Field:
+    @property
+    def is_condition(self) -> bool:
+        """One that is sometimes dropped."""
+        return bool(self.null())
+
     def read(self, rows: Tensor) -> Batch:
         """These samples as they are stored. It may run in another thread, on the host."""
         raise NotImplementedError
@@ -52,13 +60,16 @@ class Pixels(Field):
 
     @classmethod
     def of(cls, data: Dataset, name: str = "data") -> Self:
-        return cls(as_tensor(data.images), PixelFormat(**data.pixel_format), name)
+        return cls(as_tensor(data.slots), PixelFormat(**data.pixel_format), name)
 
     def read(self, rows: Tensor) -> Batch:
         return {"images": self.images.index_select(0, rows)}
 
     def decode(self, stored: Batch, choices: Choices) -> Batch:
-        images = self.pixel_format.to_signed(to_unit(stored["images"]))  # (B, C, H, W)
+        pixels = stored["images"]
+        if choices.size:
+            pixels = pixels[:, : math.prod(choices.size), 0].unflatten(1, choices.size)
+        images = self.pixel_format.to_signed(to_unit(pixels))  # (B, C, H, W)
         if choices.mirrored is not None:
             images = torch.where(choices.mirrored.view(-1, 1, 1, 1), images.flip(3), images)
         return {self.name: images}
@@ -67,12 +78,16 @@ class Pixels(Field):
 @dataclass(frozen=True)
 class Latents(Field):
     views: Tensor  # (N, 1 or 2, C, h, w); the second is of the mirrored image
+    factor: int = 1  # from latents to pixels
 
     def read(self, rows: Tensor) -> Batch:
         return {"views": self.views.index_select(0, rows)}
 
     def decode(self, stored: Batch, choices: Choices) -> Batch:
         views = stored["views"].float()
+        if choices.size:
+            size = [side // self.factor for side in choices.size]
+            views = views[..., : math.prod(size), 0].unflatten(3, size).contiguous()
         if choices.mirrored is None:
             return {"data": views[:, 0]}
         return {"data": torch.where(choices.mirrored.view(-1, 1, 1, 1), views[:, 1], views[:, 0])}

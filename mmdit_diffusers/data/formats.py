@@ -24,6 +24,7 @@ class Formats:
     image: ImageFormat = ImageFormat()
     control: ImageFormat = ImageFormat()
     attribute_kinds: Mapping[str, str] = field(default_factory=dict)  # these columns are read, if none are named
+    keeps_pixels: bool = True  # which a run on latents can do without
 
     @classmethod
     def of_pipeline(cls, pipe: "MMDiTPipeline") -> Self:
@@ -38,7 +39,7 @@ class Formats:
         control = ImageFormat()
         if data.control is not None:
             control = ImageFormat(data.control.shape[3], data.control.pixel_format)
-        return cls(ImageFormat(data.shape[3], data.pixel_format), control, data.attribute_kinds)
+        return cls(ImageFormat(data.shape[3], data.pixel_format), control, data.attribute_kinds, data.has_pixels)
 
 
 OWN_FORMATS = Formats()

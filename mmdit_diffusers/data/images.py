@@ -6,7 +6,6 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,19 +18,15 @@ from ..storage import Json
 from .bands import has_alpha, opaque_value
 from .decoding import (
     Source,
-    allow_large_images,
     is_deep,
     load_upright,
     open_archive,
-    open_image,
     open_source,
     upright_pixels,
 )
 from .levels import Levels, SetLevels, find_levels, to_eight_bits, to_unit_range
 from .masks import is_mask
 from .records import ZippedFile
-
-__all__ = ["Framing", "allow_large_images", "check_background", "default_size", "open_image", "upright_size"]
 
 SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 DEEP_WHITE = np.iinfo(np.int16).max  # torch has few kernels for uint16
@@ -129,6 +124,10 @@ class Scale:
         if self.is_deep:
             return len(self.pixel_format["black"])
         return 4 if self.alpha else 3
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.channels * np.dtype(self.dtype).itemsize
 
     @property
     def band_levels(self) -> list[Levels]:
@@ -298,11 +297,3 @@ class Framing:
         shows_through = image.mode == "RGBA" and canvas.mode == "RGB"
         canvas.paste(image, corner, image if shows_through else None)
         return canvas
-
-    def picture(self, path: Path) -> Image.Image:
-        """Decode one file that the user named on the command line."""
-        allow_large_images()
-        try:
-            return Image.fromarray(self.decode(path))
-        except Exception as error:  # decoders raise many kinds
-            raise UserError(f"{path}: {error}") from error

@@ -1,16 +1,17 @@
 """List the files of a folder, with those inside its zip archives where asked, and open them."""
 
+import functools
 import hashlib
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from ..errors import UserError
 from .damage import DAMAGE, reading
-from .records import ImageSource, Record, ZipMember, ZippedFile, natural_order, normal
+from .records import ImageSource, Part, Record, ZipMember, ZippedFile, natural_order, normal
 
 SYSTEM_LITTER = {
     *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"),
@@ -25,6 +26,7 @@ class Listing:
     root: Path
     files: list[str]  # relative, with forward slashes, in natural order
     stamp: str  # changes whenever any file does
+    versions: dict[str, str] = field(default_factory=dict)  # each changes whenever its file does
     members: dict[str, ZipMember] = field(default_factory=dict)  # those of the files that lie in an archive
     sibling: "Listing | None" = None  # the folder of conditioning images, where it lies beside this one
 
@@ -32,6 +34,31 @@ class Listing:
         if member := self.members.get(name):
             return member.archive.open(member.info)
         return (self.root / name).open("rb")
+
+    def open_stream(self, name: str) -> IO[bytes]:
+        """For reading from start to end."""
+        return self.open(name)
+
+    def size(self, name: str) -> int:
+        if member := self.members.get(name):
+            return member.info.file_size
+        return (self.root / name).stat().st_size
+
+    def version(self, image: ImageSource | None) -> str | None:
+        """Of what `image` gave."""
+        if isinstance(image, ZipMember):
+            return f"{image.info.file_size} {image.info.CRC}"
+        if not isinstance(image, str):
+            return None
+        return (
+            self.versions.get(image.removeprefix(f"{self.root}/"))
+            or (self.sibling and self.sibling.version(image))
+            or None
+        )
+
+    def part(self, name: str, records: Callable[[str], Iterator[Record]], columns: object = None) -> Part:
+        """One file as a part. `columns` is whatever decides how it is read, but was found in another."""
+        return Part(name, repr((name, self.version(self.image(name)), columns)), functools.partial(records, name))
 
     def exists(self, name: str) -> bool:
         """False for a broken link."""
@@ -99,12 +126,11 @@ def list_files(path: Path) -> Listing:
     else:
         root = path.parent
         found = iter([(path.name, version(path.stat()))])
-    files = []
+    versions = dict(found)
     stamp = hashlib.sha256()
-    for name, state in found:
-        files.append(name)
+    for name, state in versions.items():
         stamp.update(os.fsencode(f"{name}\0{state}\0"))
-    return Listing(root, files, stamp.hexdigest()[:20])
+    return Listing(root, list(versions), stamp.hexdigest()[:20], versions)
 
 
 def zip_members(path: Path) -> dict[str, ZipMember]:
@@ -139,7 +165,7 @@ def with_zips_opened(listing: Listing, zips: Sequence[str]) -> Listing:
         members |= {prefix + inner: member for inner, member in zip_members(listing.root / name).items()}
     files = {*listing.files, *members} - set(zips)
     ordered = sorted(files, key=lambda name: [natural_order(part) for part in normal(name).split("/")])
-    return Listing(listing.root, ordered, listing.stamp, members, listing.sibling)
+    return Listing(listing.root, ordered, listing.stamp, listing.versions, members, listing.sibling)
 
 
 def unzipped(image: ImageSource | None) -> ImageSource | None:

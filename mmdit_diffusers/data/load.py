@@ -1,7 +1,9 @@
 """From the data flags to a cached data set."""
 
 import contextlib
+import functools
 import os
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,14 +15,17 @@ from filelock import FileLock
 from ..config.data import DataConfig
 from ..errors import UserError
 from ..storage import digest_values, discard
-from .build import build_cache
+from .build import Request, decode_parts
 from .cache import Dataset
 from .formats import OWN_FORMATS, Formats
 from .images import check_background
 from .layouts import add_sibling, list_data, recognise
 from .readers import named
 from .readers.memory import open_memory
+from .readers.remote import read_remote
 from .records import Reader
+from .rereading import Rereader
+from .stream import open_stream
 
 if TYPE_CHECKING:
     import datasets
@@ -72,6 +77,10 @@ def locate(data: DataSource | None, flags: DataConfig, held_out: bool) -> Locate
     if name in named.TORCHVISION:
         downloads = cache_root(flags) / "downloads"
         return Located(name, "fixed", lambda: named.read_torchvision(name, flags, downloads, held_out))
+    if name is not None and flags.streaming:
+        return Located(name, "", lambda: read_remote(name, flags, held_out))
+    if name is not None and "://" in name:
+        raise UserError("A URL can only be streamed; add --streaming, or download it and use --train_data_dir.")
     if name is not None:
         reader, fingerprint = named.read_hub(name, flags, held_out)
         return Located(name, digest_values(fingerprint), lambda: reader)
@@ -89,28 +98,61 @@ def locate(data: DataSource | None, flags: DataConfig, held_out: bool) -> Locate
     return Located(None, source.stamp, source.reader)
 
 
-def prune(current: Path, family: str, keep: int) -> None:
-    """Delete all but the `keep` most recently used caches whose names begin with `family`."""
-    others = [folder for folder in current.parent.glob(f"*{family}-*") if folder != current]
-    others.sort(key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
-    for folder in others[keep - 1 :]:
-        discard(folder)
+class Family:
+    """The caches of one source of data and one way to read it, as that data changes."""
 
+    def __init__(self, root: Path, key: str, located: Located) -> None:
+        in_memory = located.origin is None  # nothing says which earlier data this replaces, so the latest few are kept
+        own = digest_values(key, located.stamp) if in_memory else key
+        self.name = MEMORY if in_memory else key
+        self.keep = MEMORY_CACHES if in_memory else 1
+        self.folder = root / f"{self.name}-{own if in_memory else located.stamp}"
+        self.workshop = root / f"{own}.parts"
+        self.lasting_folder = None if in_memory else root / f"{key}.encoded"
+        self.lock = FileLock(root / f"{self.name}.lock")  # other processes wait here, outside any collective
 
-def open_or_build(folder: Path, family: str, build: Callable[[], bool]) -> Dataset | None:
-    """`build` returns False where there is nothing to build from."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f"{family}.lock")):  # other processes wait here, outside any collective
-        if folder.exists():
-            with contextlib.suppress(OSError):  # someone else's cache can still be read
-                os.utime(folder)
-            with contextlib.suppress(OSError, ValueError):
-                return Dataset.open(folder)
-            discard(folder)  # damaged
-        if not build():
+    def others(self) -> list[Path]:
+        """The most recently used first."""
+        others = [folder for folder in self.folder.parent.glob(f"*{self.name}-*") if folder != self.folder]
+        return sorted(others, key=lambda folder: folder.stat().st_mtime_ns, reverse=True)
+
+    def open(self) -> Dataset | None:
+        if not self.folder.exists():
             return None
-        prune(folder, family, keep=MEMORY_CACHES if family == MEMORY else 1)
-        return Dataset.open(folder)
+        with contextlib.suppress(OSError):  # someone else's cache can still be read
+            os.utime(self.folder)
+        with contextlib.suppress(OSError, ValueError):
+            return Dataset.open(self.folder)
+        discard(self.folder)  # damaged
+        return None
+
+    def open_or_build(
+        self, read: Callable[[], Reader | None], training: Callable[[], Reader], request: Request
+    ) -> Dataset | None:
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with self.lock:
+            if (data := self.open()) is not None:
+                return data
+            reader = read()
+            earlier = self.others()
+        if reader is None:
+            return None
+        build = decode_parts(reader, training, request, self.folder, self.workshop, earlier)
+        with self.lock:
+            if not self.folder.exists():
+                build.join(self.folder)
+                for folder in self.others()[self.keep - 1 :]:
+                    discard(folder)
+            shutil.rmtree(self.workshop, ignore_errors=True)  # a slower process may still be looking for work in it
+            return Dataset.open(self.folder)
+
+
+def stamped(located: Located) -> Reader | None:
+    """The reader, with a stamp for each of its parts."""
+    reader = located.read()
+    if reader:
+        reader.parts = [part._replace(stamp=part.stamp or f"{located.stamp} {part.name}") for part in reader.parts]
+    return reader
 
 
 def with_formats(flags: DataConfig, formats: Formats) -> DataConfig:
@@ -118,6 +160,17 @@ def with_formats(flags: DataConfig, formats: Formats) -> DataConfig:
     kinds = {name: kind or formats.attribute_kinds.get(name) for name, kind in attributes.items()}
     columns = [f"{name}:{kind}" if kind else name for name, kind in kinds.items()]
     return replace(flags, channels=formats.image.channels or flags.channels, attribute_columns=columns)
+
+
+def cache_key(located: Located, held_out: bool, request: Request) -> str:
+    flags = request.flags
+    columns = flags.image_column, flags.caption_column, flags.label_column
+    extras = flags.attribute_columns, flags.conditioning_image_column, flags.instance_prompt
+    size = flags.resolution or (request.limit, request.multiple), flags.aspect_buckets and request.multiple
+    framing = flags.channels, flags.center_crop, flags.background, flags.image_interpolation_mode
+    return digest_values(
+        CACHE_VERSION, located.origin, held_out, columns, extras, size, framing, asdict(request.formats)
+    )
 
 
 def load_split(
@@ -134,42 +187,38 @@ def load_split(
     `formats` are those of the model or the training split that the data must suit.
     """
     flags = with_formats(flags, formats)
+    check_background(flags.background)
+    request = Request(flags, formats, limit, multiple)
+    located = locate(path, flags, held_out)
+    read = functools.cache(lambda: stamped(located))
+
+    def reader() -> Reader:
+        found = read()
+        assert found is not None
+        return found
+
+    def training() -> Reader:
+        return (held_out and locate(path, flags, held_out=False).read()) or reader()
+
+    if flags.streaming:
+        return open_stream(reader(), request) if read() else None
     root = cache_root(flags) / "images"
     refuse_inside(path, root, "--cache_dir")
-    check_background(flags.background)
-    located = locate(path, flags, held_out)
-    columns = flags.image_column, flags.caption_column, flags.label_column
-    extras = flags.attribute_columns, flags.conditioning_image_column, flags.instance_prompt
-    size = flags.resolution or (limit, multiple)
-    framing = size, flags.channels, flags.center_crop, flags.background, flags.image_interpolation_mode
-    key = digest_values(CACHE_VERSION, located.origin, held_out, columns, extras, framing, asdict(formats))
-    if located.origin is None:  # nothing says which earlier data this replaces, so the latest few are kept
-        family = MEMORY
-        folder = root / f"{family}-{digest_values(key, located.stamp)}"
-    else:
-        family = key
-        folder = root / f"{family}-{located.stamp}"
-
-    def build() -> bool:
-        reader = located.read()
-        if reader is None:
-            return False
-
-        def training() -> Reader:
-            if not held_out:
-                return reader
-            return locate(path, flags, held_out=False).read() or reader
-
-        build_cache(folder, reader, training, flags, formats, limit, multiple)
-        return True
-
+    family = Family(root, cache_key(located, held_out, request), located)
     for _ in range(BUILD_ATTEMPTS):
         try:
-            return open_or_build(folder, family, build)
+            data = family.open_or_build(read, training, request)
+            break
         except FileNotFoundError as error:
             if not Path(error.filename or "").absolute().is_relative_to(root.absolute()):
                 raise
-    raise UserError(f"Something keeps deleting the cache in {root} while it is built; choose another --cache_dir.")
+    else:
+        raise UserError(f"Something keeps deleting the cache in {root} while it is built; choose another --cache_dir.")
+    read.cache_clear()  # a reader may hold a whole table, or all the arrays
+    if data:
+        data.lasting_folder = family.lasting_folder
+        data.rereader = None if data.has_pixels else Rereader(data, reader, flags)
+    return data
 
 
 def reading_report(data: Dataset) -> list[str]:

@@ -40,10 +40,18 @@ class Record(NamedTuple):
     cells: tuple[Cell, ...] = ()  # in the order of --attribute_columns
 
 
+class Part(NamedTuple):
+    """A shard or a group of files: what is cached, or streamed, as one."""
+
+    name: str
+    stamp: str | None  # changes whenever its records do; None where only the whole data's stamp can tell
+    records: Callable[[], Iterator[Record]]
+
+
 @dataclass
 class Reader:
     layout: str
-    records: Callable[[], Iterator[Record]]
+    parts: Sequence[Part]
     count: int | None = None  # of images, where it is known without reading everything
     class_names: Sequence[str] | None = None  # where the format fixes their order
     seekable: bool = False  # whether passing over a record is free
@@ -51,6 +59,10 @@ class Reader:
     label_column: str | None = None  # where labels are a column's own values, which might be measurements
     stacks: Sequence[np.ndarray] = ()  # all the images, where they are arrays already
     unused: dict[str, str] = field(default_factory=dict)  # the files that were passed over, each with its reason
+    estimate: int = 0  # of the count, where that is not known
+
+    def records(self) -> Iterator[Record]:
+        return (record for part in self.parts for record in part.records())
 
 
 def normal(text: str) -> str:

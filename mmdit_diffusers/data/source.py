@@ -3,10 +3,10 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,17 +14,53 @@ from torch import Tensor
 
 from ..hardware import free_memory
 from ..storage import Json
-from .draws import Draws, epoch_order
+from .draws import BUCKET_STREAM, Draws, epoch_order
 from .fields import Batch, Choices, Field
+from .stream import Stream, Window
 
 PREFETCH = 4  # batches
 RESIDENT_SHARE = 1 / 8  # of the device's free memory; larger data stays on disk
+
+
+class Buckets(NamedTuple):
+    sizes: Sequence[Sequence[int]]
+    of_rows: np.ndarray  # each row's index into `sizes`
+
+
+class Further(NamedTuple):
+    stream: Stream
+    fields: Callable[[Window], Mapping[str, Field]]
+
+
+class BucketTurns:
+    """In as many steps as there are samples, each bucket has as many turns as it has samples, in a random order."""
+
+    def __init__(self, buckets: np.ndarray, seed: int) -> None:
+        self.buckets = buckets
+        self.counts = np.bincount(buckets)
+        self.seed = seed
+        self.round = functools.lru_cache(2)(self.shuffled)
+
+    def shuffled(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each step's bucket, and the turns that it has had in this round."""
+        order = np.random.default_rng([self.seed, BUCKET_STREAM, index]).permutation(self.buckets)
+        earlier = np.empty(len(order), np.int64)
+        earlier[order.argsort(kind="stable")] = np.concatenate([np.arange(count) for count in self.counts])
+        return order, earlier
+
+    def at(self, step: int) -> tuple[int, int]:
+        rounds, place = divmod(step, len(self.buckets))
+        order, earlier = self.round(rounds)
+        return int(order[place]), int(rounds * self.counts[order[place]] + earlier[place])
 
 
 @dataclass(frozen=True)
 class Samples:
     fields: Mapping[str, Field]
     rows: Tensor  # those of the fields' rows that are used
+    buckets: Buckets | None = None
+    further: Further | None = None  # where these are only the first samples of a stream
+    repeats: Tensor | None = None  # how often a pass of training shows each of the fields' rows
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -35,6 +71,11 @@ class Samples:
         rest = self.rows[order[count:].sort().values]
         chosen = self.rows[order[:count].sort().values]
         return replace(self, rows=rest), replace(self, rows=chosen)
+
+    def repeated(self) -> Self:
+        if self.repeats is None:
+            return self
+        return replace(self, rows=self.rows.repeat_interleave(self.repeats[self.rows]), repeats=None)
 
     def fits(self, device: torch.device) -> bool:
         size = sum(tensor.nbytes for field in self.fields.values() for tensor in field.tensors().values())
@@ -66,7 +107,7 @@ class BatchSource:
     ) -> None:
         self.is_resident = samples.fits(device)
         self.samples = samples.to(device) if self.is_resident else samples
-        self.is_conditional = bool(samples.null(device))
+        self.is_conditional = any(field.is_condition for field in samples.fields.values())
         self.device = device
         self.batch_size = batch_size
         self.share = share
@@ -74,12 +115,19 @@ class BatchSource:
         self.random_flip = random_flip
         self.condition_dropout = condition_dropout
         self.noise_block = noise_block
-        self.epoch_rows = functools.lru_cache(2)(self.shuffled_rows)
+        self.turns = None
+        self.bucket_rows = [self.samples.rows]
+        if samples.buckets:
+            buckets = samples.buckets.of_rows[samples.rows.numpy()]
+            self.turns = BucketTurns(buckets, seed)
+            members = (np.flatnonzero(buckets == bucket) for bucket in range(len(samples.buckets.sizes)))
+            self.bucket_rows = [self.samples.rows[torch.from_numpy(places)] for places in members]
+        self.epoch_rows = functools.lru_cache(2 * len(self.bucket_rows))(self.shuffled_rows)
 
-    def batches(self, first_step: int) -> Iterator[tuple[Batch, Draws]]:
+    def batches(self, first_step: int) -> Generator[tuple[Batch, Draws], None, None]:
         """Without end. The draws are for whatever else the step needs from chance."""
         stored = map(self.read, itertools.count(first_step)) if self.is_resident else self.prefetched(first_step)
-        return map(self.decode, itertools.count(first_step), stored)
+        yield from map(self.decode, itertools.count(first_step), stored)
 
     def state_dict(self) -> dict[str, Json]:
         """Empty, since the step says it all."""
@@ -99,20 +147,29 @@ class BatchSource:
                 ahead.append(pool.submit(self.read, step))
                 yield ahead.popleft().result()
 
-    def shuffled_rows(self, epoch: int) -> Tensor:
-        rows = self.samples.rows
+    def shuffled_rows(self, epoch: int, bucket: int) -> Tensor:
+        rows = self.bucket_rows[bucket]
         return rows[upload(epoch_order(self.seed, epoch, len(rows)), rows.device)]
 
+    def turn(self, step: int) -> tuple[int, int]:
+        """The step's bucket, and how many batches that has given before."""
+        return self.turns.at(step) if self.turns else (0, step)
+
     def rows(self, step: int) -> Tensor:
-        count = len(self.samples)
-        start = step * self.batch_size + self.share.start  # places in the run
+        bucket, batches = self.turn(step)
+        count = len(self.bucket_rows[bucket])
+        start = batches * self.batch_size + self.share.start  # places in the bucket's run
         stop = start + len(self.share)
         epochs = range(start // count, (stop - 1) // count + 1)
-        pieces = [self.epoch_rows(epoch)[max(0, start - epoch * count) : stop - epoch * count] for epoch in epochs]
+        pieces = [
+            self.epoch_rows(epoch, bucket)[max(0, start - epoch * count) : stop - epoch * count] for epoch in epochs
+        ]
         return torch.cat(pieces)
 
     def read(self, step: int) -> dict[str, Batch]:
-        rows = self.rows(step)
+        return self.read_rows(self.rows(step))
+
+    def read_rows(self, rows: Tensor) -> dict[str, Batch]:
         return {name: field.read(rows) for name, field in self.samples.fields.items()}
 
     def decode(self, step: int, stored: dict[str, Batch]) -> tuple[Batch, Draws]:
@@ -121,6 +178,7 @@ class BatchSource:
             dropped=draws.uniform() < self.condition_dropout if self.is_conditional else None,
             mirrored=draws.uniform() < 0.5 if self.random_flip else None,
             draws=draws,
+            size=self.samples.buckets.sizes[self.turn(step)[0]] if self.samples.buckets else None,
         )
         batch: Batch = {}
         for name, field in self.samples.fields.items():

@@ -73,5 +73,5 @@ class Workers:
                 yield pending[0][0], pending[0][1].result()
                 pending.popleft()
         except BrokenExecutor as error:
-            near = pending[0][0] if pending else chunk
+            near = next(filter(None, [*(records for records, _ in pending), chunk]), [Record("the end")])
             raise UserError(f"A decoder crashed or ran out of memory, near {near[0].source!r}.") from error

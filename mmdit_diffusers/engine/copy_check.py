@@ -6,6 +6,7 @@ import torch
 from ..data.cache import Dataset
 from ..evaluation.copies import COPY_RATIO, CopyDetector
 from ..pipeline_mmdit import Copies, copies_too_much
+from ..recipe.small_sets import UNWATCHED_PASSES
 from ..tasks import Task
 from ..tasks.preview import Preview
 from ..tasks.trained import Trained
@@ -23,7 +24,11 @@ class CopyCheck:
     def __init__(self, task: Task, data: Dataset, device: torch.device) -> None:
         self.task = task
         self.data = data
-        self.detector = CopyDetector(data.images, device, data.has_alpha)
+        self.detector = CopyDetector(data.thumbnails, device, data.has_alpha)
+
+    def is_blind(self, trained_images: int) -> bool:
+        """Only a stream's first samples are at hand, which will not do once it has been seen often."""
+        return self.data.total > len(self.data) and trained_images > UNWATCHED_PASSES * self.data.total
 
     def affordable(self, count: int) -> int:
         _, height, width, _ = self.data.shape
@@ -40,9 +45,10 @@ class CopyCheck:
         if len(samples) < count:
             rows = np.random.default_rng(0).integers(len(self.data), size=count - len(samples))
             samples = np.concatenate([samples, self.task.images_like(trained, self.data, rows, seed=1)])
-        return Copies(share=self.detector.find(samples).share, samples=len(samples))
+        return Copies(share=self.detector.find(self.data.as_thumbnails(samples)).share, samples=len(samples))
 
     def fit_to_publish(self, preview: Preview, copies: Copies) -> Preview:
         """With a blank in place of each copy."""
         least_ratio = WARY_RATIO if copies_too_much(copies["share"]) else COPY_RATIO
-        return preview.without(self.detector.find(preview.images).distance_ratios < least_ratio)
+        found = self.detector.find(self.data.as_thumbnails(preview.images))
+        return preview.without(found.distance_ratios < least_ratio)

@@ -93,10 +93,11 @@ class Saver:
             self.show(preview)
         copies = None
         public_preview = None
-        if self.copy_check and self.task.draws_slowly and not is_final:
+        trained_images = step * self.folder.run.recipe.batching.batch_size
+        if self.copy_check and ((self.task.draws_slowly and not is_final) or self.copy_check.is_blind(trained_images)):
             copies = Copies(share=None, samples=0)
         elif self.copy_check:
-            count = self.copy_check.sample_count(step * self.folder.run.recipe.batching.batch_size, is_final)
+            count = self.copy_check.sample_count(trained_images, is_final)
             copies = self.copy_check.measure(trained, count, preview)
             self.state.progress.copies = copies["share"]
             public_preview = self.copy_check.fit_to_publish(preview, copies) if preview else None

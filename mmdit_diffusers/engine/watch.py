@@ -47,8 +47,8 @@ class Watch:
         probes = min(MOST_PROBES, int(PROBE_SHARE * len(rows)))
         if not probes:
             return 0.0
-        others = CopyDetector(data.images[np.sort(rows[probes:])], detector.device, data.has_alpha)
-        return others.find(data.images[rows[:probes]]).share
+        others = CopyDetector(data.thumbnails[np.sort(rows[probes:])], detector.device, data.has_alpha)
+        return others.find(data.thumbnails[rows[:probes]]).share
 
     def exceeds(self, trained: Trained, count: int) -> bool:
         share = self.copy_check.measure(trained, self.copy_check.affordable(count))["share"]

@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..data.attributes import known_values
+from ..data.buckets import stretched
 from ..data.cache import Dataset
 from ..data.encoded import to_signed, to_stored, to_unit
 from ..errors import UserError
@@ -51,7 +52,7 @@ def call_arguments(
 
 
 def row_arguments(pipe: MMDiTPipeline, data: Dataset, rows: Sequence[int] | np.ndarray) -> CallArguments:
-    """Ask for one image for each of `rows`, with the same conditions."""
+    """Ask for one image for each of `rows`, with the same conditions. They must be of one bucket."""
     config = pipe.transformer.config
     values = data.captions or data.class_names or [""]
     conditions = [values[index] for index in data.conditions[rows]]
@@ -64,12 +65,15 @@ def row_arguments(pipe: MMDiTPipeline, data: Dataset, rows: Sequence[int] | np.n
         pixel_format = pipe.pixel_format
         control = pixel_format.from_signed(shrink(to_signed(data, np.asarray(rows)), config.upsample_from))
     elif data.control:
-        control = to_unit(data.control.images[rows])
+        control = to_unit(np.stack(data.control.framed(np.asarray(rows))))
     attributes = None
     if config.attributes and data.attribute_kinds:
         encoder = Attributes(config.attributes)
         attributes = [known_values(data.attributes[row], encoder) for row in rows]
-    return call_arguments(pipe, conditions, control, attributes)
+    arguments = call_arguments(pipe, conditions, control, attributes)
+    if data.bucket_sizes:
+        arguments["height"], arguments["width"] = data.sizes[data.buckets[rows[0]]]
+    return arguments
 
 
 def generate_like(
@@ -82,17 +86,18 @@ def generate_like(
     **call: Any,
 ) -> np.ndarray:
     """An image like each of `rows`, as the data is stored. Its place, counted from `first`, decides its noise."""
-    if not len(rows):
-        return data.images[:0]
     batch_size = batch_size or default_batch_size(pipe)
-    batches = []
-    starts = range(0, len(rows), batch_size)
-    for start in tqdm(starts, "Generating", leave=False, delay=2, disable=len(starts) == 1):
-        part = rows[start : start + batch_size]
-        noise = generators(seed, range(first + start, first + start + len(part)))
-        images = pipe(**row_arguments(pipe, data, part), **call, generator=noise, output_type="pt").images
-        batches.append(to_stored(images, data.dtype))
-    return np.concatenate(batches)
+    buckets = data.buckets[rows]
+    by_bucket = [np.flatnonzero(buckets == bucket) for bucket in np.unique(buckets)]
+    batches = [
+        places[start : start + batch_size] for places in by_bucket for start in range(0, len(places), batch_size)
+    ]
+    stored = np.empty((len(rows), *data.shape[1:]), data.dtype)
+    for places in tqdm(batches, "Generating", leave=False, delay=2, disable=len(batches) == 1):
+        noise = generators(seed, first + places)
+        images = pipe(**row_arguments(pipe, data, rows[places]), **call, generator=noise, output_type="pt").images
+        stored[places] = [stretched(image, data.shape[1:3]) for image in to_stored(images, data.dtype)]
+    return stored
 
 
 def generate_classes(

@@ -59,7 +59,7 @@ class Planner:
         if self.config.model.preset in SIZES:
             return SIZES[self.config.model.preset]
         smallest, *larger = (SIZES[name] for name in AUTOMATIC)
-        data_values = math.prod(self.inputs.data.shape)
+        data_values = self.inputs.data.total * math.prod(self.inputs.data.shape[1:])
         for size in reversed(larger):
             needed = LEAST_SAMPLES * (size.parameters / smallest.parameters) ** 0.75
             if size.parameters <= data_values / 2 and self.samples_seen(size, self.batch_size(size)) >= needed:
@@ -162,7 +162,7 @@ class Planner:
         if budget.max_train_steps:
             limits.append(budget.max_train_steps * batch_size)
         if budget.num_train_epochs:
-            limits.append(budget.num_train_epochs * len(self.inputs.data))
+            limits.append(budget.num_train_epochs * self.inputs.data.total)
         if self.could_memorise and not self.config.hub.allow_copies:
             limits.append(self.most_steps(batch_size) * batch_size)
         return min(limits)
@@ -177,4 +177,4 @@ class Planner:
 
     def most_steps(self, batch_size: int) -> int:
         """With large batches, copying comes after a number of steps and not of passes (Bonnaire et al. 2025)."""
-        return max(LEAST_STEPS, math.ceil(MOST_PASSES * len(self.inputs.data) / min(batch_size, CPU_BATCH)))
+        return max(LEAST_STEPS, math.ceil(MOST_PASSES * self.inputs.data.total / min(batch_size, CPU_BATCH)))

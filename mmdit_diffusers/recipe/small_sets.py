@@ -24,7 +24,7 @@ MOST_REPEATS = 5
 def against_memorising(recipe: schema.Recipe, planner: Planner, plan: Plan) -> schema.Recipe:
     """The more often each image is seen, the more it takes to keep the model from learning it by heart."""
     data = planner.inputs.data
-    steps_a_pass = len(data) / plan.batch_size
+    steps_a_pass = data.total / plan.batch_size
     passes = plan.steps / steps_a_pass
     overfitting = schema.Overfitting(
         most_steps=planner.most_steps(plan.batch_size),
@@ -42,7 +42,7 @@ def against_memorising(recipe: schema.Recipe, planner: Planner, plan: Plan) -> s
 
 def rare_class_repeats(data: Dataset, passes: float) -> dict[str, int]:
     """A rare class is learnt last. In a short run it is shown more often, though not so often that it is copied."""
-    if not data.class_names:
+    if not data.class_names or data.stream:
         return {}
     counts = np.bincount(data.conditions, minlength=len(data.class_names))
     most = min(MOST_REPEATS, int(MOST_PASSES / 2 / passes))

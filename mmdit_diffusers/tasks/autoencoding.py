@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from ..data.cache import Dataset
 from ..data.draws import Draws
 from ..data.encoded import to_signed, to_stored
-from ..data.fields import Batch, Pixels
+from ..data.fields import Batch
 from ..data.source import Samples
 from ..objectives.autoencoding import Autoencoding, Reconstructor
 from ..pipeline_mmdit import VAE_SLICE_PIXELS, PixelFormat
 from ..recipe.schema import Recipe
 from ..storage import Json
+from .encoding import pixel_samples
 from .preview import Preview, evenly_spaced
 from .recomputation import recompute_activations
 from .trained import Trained
@@ -40,7 +41,7 @@ class AutoencodingTask:
         self.slice_length = max(1, VAE_SLICE_PIXELS // math.prod(data.shape[1:3]))
 
     def encode(self, data: Dataset) -> Samples:
-        return Samples({"image": Pixels.of(data)}, torch.arange(len(data)))
+        return pixel_samples(data)
 
     def draw(self, batch: Batch, draws: Draws) -> Batch:
         return self.objective.draw(batch, draws)

@@ -158,6 +158,8 @@ class GenerationTask:
 
     def encode(self, data: Dataset) -> Samples:
         pipe = self.pipeline(Trained(self.model))
+        if data.stream:  # the encoders' work is never done
+            pipe.to(self.device)
         with visiting(pipe.text_encoders, self.device), self.vae_on_device():
             return encode_samples(data, pipe, self.recipe.batching, self.precision, self.say)
 
@@ -184,16 +186,19 @@ class GenerationTask:
         if self.sd3:
             affordable = SD3_PREVIEWS // lines
         columns = max(1, min(PREVIEW_COLUMNS, affordable))
+        sizes = []
         if self.model.config.upsample_from:
             images = self.images_like(trained, data, np.array(evenly_spaced(len(data), lines * columns)))
         elif prompts:
             images = self.draw_prompts(trained, prompts, columns)
         else:
-            images = self.images_like(trained, data, examples.repeat(columns))
+            rows = rows_alike(data, examples, columns)
+            images = self.images_like(trained, data, rows)
+            sizes = [data.sizes[bucket] for bucket in data.buckets[rows]]
         controls = []
         if self.model.config.control and data.control:
-            controls = [to_picture(image, data.control.has_alpha) for image in data.control.images[examples]]
-        return Preview(images, columns if columns > 2 else None, not prompts, data.has_alpha, controls)
+            controls = [to_picture(image, data.control.has_alpha) for image in data.control.framed(examples)]
+        return Preview(images, columns if columns > 2 else None, not prompts, data.has_alpha, controls, sizes)
 
     def draw_prompts(self, trained: Trained, prompts: list[str], repeats: int) -> np.ndarray:
         pipe = self.drawing_pipeline(trained)
@@ -254,6 +259,14 @@ def for_sampling(model: ModelMixin) -> ModelMixin:
     model = with_weights(model, {})
     model.augmentation_projection = None
     return model
+
+
+def rows_alike(data: Dataset, examples: np.ndarray, count: int) -> np.ndarray:
+    """`count` rows for each example. With buckets they are others of its class or caption, and so of other shapes."""
+    if not data.bucket_sizes or data.is_paired or data.attribute_kinds:
+        return examples.repeat(count)
+    alike = (row + np.flatnonzero(data.conditions[row:] == data.conditions[row]) for row in examples)
+    return np.concatenate([np.resize(rows, count) for rows in alike])
 
 
 def preview_examples(data: Dataset, most: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
+from ..data.buckets import on_equal_cells, stretched
 from ..pictures import grid, to_picture
 
 
@@ -17,6 +18,7 @@ class Preview:
     follows_data: bool = True  # whether they were drawn for the data's own classes or captions
     alpha: bool = False
     controls: Sequence[Image.Image] = ()  # the picture that each line follows
+    sizes: Sequence[Sequence[int]] = ()  # at which they were drawn, if they have been stretched to one
 
     def without(self, hidden: np.ndarray) -> Self:
         """With blanks in the places that this mask (N,) marks."""
@@ -25,12 +27,13 @@ class Preview:
         return replace(self, images=images)
 
     def picture(self) -> Image.Image:
-        pictures = [to_picture(image, self.alpha) for image in self.images]
+        images = map(stretched, self.images, self.sizes) if self.sizes else self.images
+        pictures = [to_picture(image, self.alpha) for image in images]
         if not self.controls:
-            return grid(pictures, self.columns)
+            return grid(on_equal_cells(pictures), self.columns)
         columns = len(pictures) // len(self.controls)
         lines = ([control, *pictures[line * columns :][:columns]] for line, control in enumerate(self.controls))
-        return grid([picture for line in lines for picture in line], 1 + columns)
+        return grid(on_equal_cells([picture for line in lines for picture in line]), 1 + columns)
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:

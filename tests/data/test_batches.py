@@ -142,14 +142,21 @@ def test_each_cached_latent_meets_its_own_caption(captioned, t5):
 
 
 def test_latents_resume_and_are_keyed_by_the_encoder(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(encoded, "VAE_SLICE_PIXELS", 640)
+    monkeypatch.setattr(encoded, "GROUP_IMAGES", 10)
     data, vae, calls = load(shapes, DataConfig(cache_dir=tmp_path)), tiny_vae(), []
-    vae.encoder.register_forward_hook(lambda *_: calls.append(1))
+
+    def count_and_interrupt(*_):
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+
+    vae.encoder.register_forward_hook(count_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        encoded.cached_latents(data, vae, False, "no")
     expected = np.array(encoded.cached_latents(data, vae, False, "no"))
-    [file] = data.folder.glob("latents-*.f16")
-    file.write_bytes(file.read_bytes()[: file.stat().st_size * 6 // 10])
-    for _ in range(2):
-        assert np.array_equal(encoded.cached_latents(data, vae, False, "no"), expected)
-    assert len(calls) == 4 + 2
+    assert np.array_equal(encoded.cached_latents(data, vae, False, "no"), expected) and len(calls) == 4 + 1
+    [file] = tmp_path.glob("**/*.f16")
+    file.write_bytes(file.read_bytes()[:100])
+    assert np.array_equal(encoded.cached_latents(data, vae, False, "no"), expected)
     vae.encoder.conv_out.bias.data += 1
     assert not np.array_equal(encoded.cached_latents(data, vae, False, "no"), expected)

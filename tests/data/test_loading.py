@@ -35,7 +35,7 @@ def test_the_cache_is_reused_until_a_file_or_the_preprocessing_changes(tmp_path)
     assert np.array_equal(read(tmp_path / "data", **flags).images[11, ..., 0], PIXELS[11])
 
 
-@pytest.mark.parametrize("stage", ["reduce_to_grey", "write_json"])
+@pytest.mark.parametrize("stage", ["write_manifest", "write_json"])
 def test_a_cache_that_is_deleted_while_it_is_built(stage, tmp_path, monkeypatch):
     original = getattr(build, stage)
     deletions = [1]

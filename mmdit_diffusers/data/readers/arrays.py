@@ -16,7 +16,7 @@ from ..bands import FEW_BANDS, bands_last
 from ..conditions import IMAGE_KEYS, Condition, Extras, find_column, free_columns
 from ..damage import as_text, reading
 from ..listing import Listing, suffix_of, without_suffix
-from ..records import Reader, Record
+from ..records import Part, Reader, Record
 from ..splits import HELD_OUT, SPLITS, TRAIN, choose_split, file_splits, pick_split
 
 LABEL_KEYS = ("y", "arr_1", "targets")
@@ -91,13 +91,10 @@ class Stack(NamedTuple):
 
 
 def stack_reader(layout: str, stacks: Sequence[Stack], class_names: Sequence[str] | None = None) -> Reader:
-    def records() -> Iterator[Record]:
-        for stack in stacks:
-            yield from stack.records()
-
+    parts = [Part(stack.name, None, stack.records) for stack in stacks]
     arrays = [stack.images for stack in stacks]
     label_column = stacks[0].condition.label
-    return Reader(layout, records, sum(map(len, arrays)), class_names, label_column=label_column, stacks=arrays)
+    return Reader(layout, parts, sum(map(len, arrays)), class_names, label_column=label_column, stacks=arrays)
 
 
 class Keys(NamedTuple):

@@ -1,5 +1,6 @@
 """Hugging Face tables with their images inside: parquet files, and the folders that `save_to_disk` writes."""
 
+import functools
 import json
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from ...storage import Json
 from ..conditions import IMAGE_COLUMNS, Condition, Extras, find_column, free_columns
 from ..damage import reading
 from ..listing import Listing
-from ..records import Reader, Record
+from ..records import Part, Reader, Record
 
 if TYPE_CHECKING:
     import datasets
@@ -87,39 +88,46 @@ def embeds_images(listing: Listing, name: str) -> bool:
 
 
 def read_parquet(listing: Listing, names: Sequence[str], flags: DataConfig) -> Reader:
+    """A stream starts without opening every shard, so its classes and its size are judged by the first."""
     parquet = require("pyarrow.parquet", "data")
-    shards = {}
+    opened = names[:1] if flags.streaming else names
+    shards = []
     count = 0
-    for name in names:
+    for name in opened:
         with reading(listing.describe(name)), listing.open(name) as stream:
             file = parquet.ParquetFile(stream)
-            shards[name] = ArrowColumns(file.schema_arrow, flags, listing.describe(name))
+            shards.append(ArrowColumns(file.schema_arrow, flags, listing.describe(name)))
             count += file.metadata.num_rows
 
-    def records() -> Iterator[Record]:
-        for name, columns in shards.items():
-            with reading(listing.describe(name)), listing.open(name) as stream:
-                file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-                batches = file.iter_batches(BATCH_ROWS, columns=columns.wanted, use_threads=False)
-                yield from columns.records(name, batches)
+    def records(name: str) -> Iterator[Record]:
+        with reading(listing.describe(name)), listing.open(name) as stream:
+            file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            columns = ArrowColumns(file.schema_arrow, flags, listing.describe(name))
+            yield from columns.records(name, file.iter_batches(BATCH_ROWS, columns=columns.wanted, use_threads=False))
 
-    class_names = list(dict.fromkeys(name for columns in shards.values() for name in columns.class_names or []))
-    return Reader("parquet", records, count, class_names or None, label_column=shards[names[0]].label_column)
+    return Reader(
+        "parquet",
+        [listing.part(name, records) for name in names],
+        count if len(opened) == len(names) else None,
+        list(dict.fromkeys(name for columns in shards for name in columns.class_names or [])) or None,
+        label_column=shards[0].label_column,
+        estimate=count * len(names) // len(opened),
+    )
 
 
 def datasets_reader(layout: str, parts: dict[str, "datasets.Dataset"], flags: DataConfig) -> Reader:
     datasets = require("datasets", "data")
     columns = {name: ArrowColumns(data.features.arrow_schema, flags, name) for name, data in parts.items()}
 
-    def records() -> Iterator[Record]:
-        for name, data in parts.items():
-            batches = data.select_columns(columns[name].wanted).with_format("arrow").iter(BATCH_ROWS)
-            # A repo of loose files gives paths where parquet gives bytes.
-            yield from columns[name].records(name, map(datasets.table.embed_table_storage, batches))
+    def records(name: str) -> Iterator[Record]:
+        batches = parts[name].select_columns(columns[name].wanted).with_format("arrow").iter(BATCH_ROWS)
+        # A repo of loose files gives paths where parquet gives bytes.
+        return columns[name].records(name, map(datasets.table.embed_table_storage, batches))
 
     class_names = list(dict.fromkeys(name for part in columns.values() for name in part.class_names or []))
     label_column = next(iter(columns.values())).label_column
-    return Reader(layout, records, sum(map(len, parts.values())), class_names or None, label_column=label_column)
+    tables = [Part(name, None, functools.partial(records, name)) for name in parts]
+    return Reader(layout, tables, sum(map(len, parts.values())), class_names or None, label_column=label_column)
 
 
 def read_saved(listing: Listing, names: Sequence[str], flags: DataConfig) -> Reader:

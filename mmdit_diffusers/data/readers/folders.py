@@ -1,15 +1,18 @@
 """Image files in folders: by class, flat, with sidecar captions, or named by a table."""
 
 import contextlib
+import os
 import posixpath
 import re
-from collections.abc import Collection, Mapping, Sequence
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ...errors import UserError
+from ...storage import digest_values
 from .. import litter
 from ..conditions import Condition, MissingColumn, plain, refuse_measurements
-from ..listing import suffix_of
-from ..records import Reader, Record
+from ..listing import Listing, suffix_of
+from ..records import Part, Reader, Record
 from ..splits import BESIDE_SPLITS, HELD_OUT, TRAIN, parse_split
 from .folder_extras import with_extras
 from .inventory import NOT_LISTED, Inventory
@@ -17,6 +20,7 @@ from .sidecars import CAPTION_SUFFIXES, are_boxes, read_caption, read_fields
 from .table_records import Reading, choose_readings, meaningful_columns, table_records
 from .tables import Table
 
+GROUP_FILES = 1024  # on average
 BOXES = "boxes, not captions"
 SHARD_NAME = re.compile(r"(.*[-_ ])?(part|shard|batch|chunk|images)[-_ ]?\d+", re.IGNORECASE)
 
@@ -31,12 +35,34 @@ def class_folders(paths: Mapping[str, str]) -> dict[str, str]:
     return {name: path[start:].partition("/")[0] for name, path in paths.items() if "/" in path[start:]}
 
 
+def groups_of(listing: Listing, records: Sequence[Record]) -> Iterator[Part]:
+    """A group ends at a file whose name says so, and so a new or a missing file changes only its own group."""
+    start = 0
+    for end, record in enumerate(records, 1):
+        is_boundary = zlib.crc32(os.fsencode(record.source)) % GROUP_FILES == 0
+        if is_boundary or end - start == 8 * GROUP_FILES or end == len(records):
+            group = records[start:end]
+            described = [
+                (
+                    one.source,
+                    one.label,
+                    one.caption,
+                    one.problem,
+                    one.cells,
+                    *map(listing.version, (one.image, one.control)),
+                )
+                for one in group
+            ]
+            yield Part(group[0].source, digest_values(described), group.__iter__)
+            start = end
+
+
 def loose_reader(folder: Inventory, layout: str, records: list[Record], label_column: str | None = None) -> Reader:
     records = with_extras(folder, records)
     if label_column:  # known already, so there is no need to decode everything first
         labels = [record.label for record in records if record.label]
         refuse_measurements(set(labels), len(labels), label_column)
-    return Reader(layout, lambda: iter(records), len(records), seekable=True)
+    return Reader(layout, list(groups_of(folder.listing, records)), len(records), seekable=True)
 
 
 def folder_classes(folder: Inventory, images: Sequence[str]) -> dict[str, str]:

@@ -28,7 +28,7 @@ from ..conditions import (
 )
 from ..decoding import check_size
 from ..levels import Levels, to_eight_bits
-from ..records import Reader, Record
+from ..records import Part, Reader, Record
 from ..splits import pick_split, split_named
 from .arrays import is_one_hot
 from .arrow import named
@@ -342,7 +342,12 @@ class MemorySource:
     def reader(self) -> Reader:
         label_column = self.condition.label
         return Reader(
-            "in memory", self.records, self.count, self.class_names, in_memory=True, label_column=label_column
+            "in memory",
+            [Part(WHERE, self.stamp, self.records)],
+            self.count,
+            self.class_names,
+            in_memory=True,
+            label_column=label_column,
         )
 
 
