@@ -32,6 +32,9 @@ class CpuGraph(TorchDispatchMode):
             self.operations.append((operation, *aliases((args, kwargs or {})), outputs))
         return result
 
+    def pool(self):
+        return None
+
     @torch.no_grad()
     def replay(self):
         with torch.autocast("cpu", enabled=False):

@@ -33,8 +33,9 @@ class GraphedStep(Step):
     def pass_for(self, part: Batch) -> Callable[..., Tensor]:
         shapes = shapes_of(part)
         if self.pass_graphs and shapes not in self.pass_graphs:
+            first, *_ = self.pass_graphs.values()
             try:
-                self.pass_graphs[shapes] = Graph(self.backward, part, self.runtime.device)
+                self.pass_graphs[shapes] = Graph(self.backward, part, self.runtime.device, first)
             except RuntimeError as error:  # most likely for want of memory, which the other graphs hold
                 self.pass_graphs.clear()
                 self.runtime.say(f"Training goes on without --cuda_graph: {reason_of(error)}.")

@@ -8,7 +8,7 @@ from ..hub.backups import Backups, checkpoint_name
 from ..storage import Json, atomically
 from .checkpoint import Checkpoint, DamagedError, Run, known_format
 from .run_folder import RunFolder
-from .settings import check_same
+from .settings import differences
 
 
 def run_on_hub(backups: Backups, start: Checkpoint | None, settings: Mapping[str, Json], asked: str) -> Run | None:
@@ -19,11 +19,8 @@ def run_on_hub(backups: Backups, start: Checkpoint | None, settings: Mapping[str
     repo = backups.repo.id
     run = Run.from_dict(stored["run"], known_format(stored, Path(repo)))
     remedy = "Nothing was changed. For a new run, choose another --hub_model_id, or delete that repo."
-    try:
-        check_same(run.settings, settings, Path(repo))
-    except UserError as error:
-        differences = [line for line in str(error).splitlines() if line.startswith(" ")]
-        raise UserError("\n".join([f"{repo} holds a run with other settings or data:", *differences, remedy])) from None
+    if changed := differences(run.settings, settings):
+        raise UserError("\n".join([f"{repo} holds a run with other settings or data:", *changed, remedy]))
     if start is None:
         return run
     if start.run.id != run.id:

@@ -36,12 +36,16 @@ def describe_settings(config: TrainConfig, inputs: Inputs) -> dict[str, Json]:
     }
 
 
-def check_same(saved: Mapping[str, Json], given: Mapping[str, Json], where: Path) -> None:
+def differences(saved: Mapping[str, Json], given: Mapping[str, Json]) -> list[str]:
     changed = [key for key in saved if saved[key] != given.get(key)]
+    return [f"  {key}: {shown(saved[key])} then, {shown(given.get(key))} now" for key in changed]
+
+
+def check_same(saved: Mapping[str, Json], given: Mapping[str, Json], where: Path) -> None:
+    changed = differences(saved, given)
     if not changed:
         return
-    lines = [f"{where} holds a run with other settings or data:"]
-    lines += [f"  {key}: {shown(saved[key])} then, {shown(given.get(key))} now" for key in changed]
+    lines = [f"{where} holds a run with other settings or data:", *changed]
     lines.append("Nothing was changed. Use the same settings and data to carry it on, or another --output_dir.")
     if saved.get("--objective") != "vae" and not saved.get("--distill_from given"):
         lines.append(f"To start that new run from these weights, add --pretrained_model_name_or_path {where}")
