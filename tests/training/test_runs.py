@@ -203,9 +203,10 @@ def test_resuming_inside_the_second_epoch_is_exact(kind, shapes, tmp_path):
 
 
 def test_resuming_is_exact_in_bf16_too(shapes, tmp_path):
-    flags = {"mixed_precision": "bf16", "patch_size": 8, "lr_scheduler": "constant"}
-    train(tmp_path / "resumed", shapes, 2, **flags)
-    assert_same_state(train(tmp_path / "whole", shapes, 4, **flags), train(tmp_path / "resumed", shapes, 4, **flags))
+    flags = {"mixed_precision": "bf16", "patch_size": 8, "checkpointing_steps": 2}
+    whole = train(tmp_path / "whole", shapes, 4, **flags)
+    resumed = train(tmp_path / "resumed", shapes, 4, **flags, resume_from_checkpoint=whole / "checkpoint-2")
+    assert_same_state(whole, resumed)
 
 
 def test_a_finished_run_says_so_and_a_longer_budget_extends_it(shapes, tmp_path, capsys):
