@@ -146,8 +146,10 @@ def open_job(
     trackers = choose_trackers(config.output.report_to)
     runtime.on_main(folder.claim)
     source = config.data.train_data_dir if data is None else data
+    asked = config.output.resume_from_checkpoint
+    began_in_0_2 = runtime.on_main(lambda: folder.began_in_0_2(asked))
     with building_models():
-        inputs = load_inputs(config, source)
+        inputs = load_inputs(config, source, began_in_0_2)
     runtime.say(f"Data: {inputs.data.summary()}")
     for line in reading_report(inputs.data):
         runtime.say(line)
@@ -155,7 +157,6 @@ def open_job(
     settings = describe_settings(config, inputs)
     if runtime.any(runtime.on_main(lambda: settings) != settings):
         raise UserError("The machines of this run have different data or settings.")
-    asked = config.output.resume_from_checkpoint
     start = runtime.on_main(lambda: folder.find_start(asked, settings))
     backups = Backups(config.hub, folder.path, runtime.say)
     runtime.on_main(backups.prepare)
