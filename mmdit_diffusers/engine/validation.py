@@ -40,7 +40,7 @@ class Validation:
         self.rows = samples.rows.numpy()
         batch_size = min(len(samples), batch_size)
         self.source = BatchSource(samples, runtime.device, batch_size, range(batch_size))
-        self.extractor = load_extractor(features, runtime.device)
+        self.extractor = load_extractor(features, runtime.device, channels=data.shape[3], alpha=data.has_alpha)
         self.real_features = self.extractor.features(data.images[self.rows])
 
     @torch.no_grad()
