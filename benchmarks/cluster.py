@@ -183,7 +183,7 @@ def traffic(args: argparse.Namespace) -> None:
         for part, work in [("passes", lambda: step.compute_gradients(batch)), ("update", step.apply_gradients)]:
             with FlopCounterMode(display=False) as flops, Traffic(each) as counted:
                 work()
-            rows.append({"part": part, "TFLOP": flops.get_total_flops() / 1e12})
+            rows.append({"part": part, "TFLOP, without attention": flops.get_total_flops() / 1e12})
             rows += [
                 {"part": part, "message": name, "machines": link, "GB sent": size / GB, "a weight": size / parameters}
                 for (name, link), size in counted.sent.items()
@@ -200,7 +200,8 @@ def presets(args: argparse.Namespace) -> None:
             model = text_model(preset)
         size = state_bytes(model, RECIPE) / GB
         shares = {f"GB each of {count}": size / count for count in (1, 2, 4, 8)}
-        rows.append({"preset": preset, "parameters, M": model.num_parameters() / 1e6, **shares})
+        on_disk = size * 24 / 20  # without the gradients, and with the pipeline's transformer and guide
+        rows.append({"preset": preset, "parameters, M": model.num_parameters() / 1e6, **shares, "checkpoint": on_disk})
     report(rows, args.output_dir, "presets")
 
 

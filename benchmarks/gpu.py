@@ -42,6 +42,7 @@ def commands(args: argparse.Namespace) -> dict[str, list[object]]:
         "throughput": speed("throughput", peers=peers, article=args.article, throughput_steps=800 if on_gpu else 4),
         "sampling": speed("sampling", sampling_batches=[1, 256] if on_gpu else [1, 4]),
         "large": speed("large", large_shape=[1024, 14, 128] if on_gpu else [64, 2, 2]),
+        "sharded": [*train("sharded", 4), *words(shard=True, preset="base" if on_gpu else "micro", compile=on_gpu)],
         "longest": train("longest", 9.5),  # long enough to compile by default
         "scores": [*MMDIT, "evaluate", output / "longest", *scoring],
     }
