@@ -16,13 +16,13 @@ from ..drawing.files import ANIMATION_SUFFIXES, holds_units, there_and_back, wri
 from ..drawing.plans import Settings
 from ..drawing.sampler import Batch, Sampler
 from ..errors import UserError
-from ..pictures import grid
+from ..pictures import SMALLEST_CELL, grid
 from ..pipeline_mmdit import SAMPLES, MMDiTPipeline, decode_latents, to_pil
 from .choosing import Choice, choose
 from .flags import SampleFlags
 from .loading import open_sampler
 
-MOST_PIXELS_IN_MEMORY = 2**28
+MOST_VALUES_IN_MEMORY = 2**28
 LAST_STEP_MILLISECONDS = 1500
 
 
@@ -64,6 +64,16 @@ def protect_inputs(flags: SampleFlags, source_folder: Path | None) -> None:
             raise UserError(f"{flag} {output} would overwrite {what}; name another file.")
     if flags.animation and is_same_file(flags.animation, flags.output):
         raise UserError(f"--output and --animation are both {flags.output}; name two files.")
+
+
+def check_memory(flags: SampleFlags, count: int, channels: int, size: tuple[int, int]) -> None:
+    if is_folder(flags.output) and not flags.animation:
+        return
+    values_each = channels * math.prod(size)
+    if flags.animation or not is_arrays(flags.output):
+        values_each = max(values_each, SMALLEST_CELL**2)
+    if count * values_each > MOST_VALUES_IN_MEMORY:
+        raise UserError(f"{count:,} pictures are too many for a grid, an npz or an animation; give --output a folder.")
 
 
 def with_small_picture_as_control(flags: SampleFlags, pipe: MMDiTPipeline) -> SampleFlags:
@@ -131,8 +141,5 @@ def run(flags: SampleFlags) -> None:
     settings = sampler.complete(Settings(**{field.name: getattr(flags, field.name) for field in fields(Settings)}))
     first = next_number(flags.output) if is_folder(flags.output) else 0
     choice = choose(sampler.pipe, flags, first)
-    stays_in_memory = flags.animation or not is_folder(flags.output)
-    if stays_in_memory and choice.count * math.prod(sampler.final_size(settings)) > MOST_PIXELS_IN_MEMORY:
-        problem = f"{choice.count:,} pictures are too many for a grid, an npz or an animation"
-        raise UserError(f"{problem}; give --output a folder.")
+    check_memory(flags, choice.count, sampler.pipe.image_shape[0], sampler.final_size(settings))
     draw(flags, sampler, settings, choice, first)

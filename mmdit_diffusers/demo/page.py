@@ -16,6 +16,15 @@ REFRESH_SECONDS = 2
 IDLE_SECONDS = 0.02
 
 
+def add_studio_of_run(models: Models, workspace: Workspace, defaults: Settings, seed: int) -> None:
+    try:
+        models.newest()
+    except (UserError, OSError) as error:  # an autoencoder's run can be watched, but draws nothing
+        gr.HTML(f"<p>{html.escape(str(error))}</p>")
+        return
+    add_studio(models, workspace, defaults, seed)
+
+
 def add_later_studio(page: gr.Blocks, models: Models, workspace: Workspace, defaults: Settings, seed: int) -> None:
     """The controls follow from the pipeline, so they are laid out when there is one."""
     is_ready = gr.State(False)
@@ -29,15 +38,10 @@ def add_later_studio(page: gr.Blocks, models: Models, workspace: Workspace, defa
 
     @gr.render(triggers=[page.load, is_ready.change], inputs=is_ready, show_progress="hidden")
     def lay_out(ready: bool) -> None:
-        if not ready:
+        if ready:
+            add_studio_of_run(models, workspace, defaults, seed)
+        else:
             gr.HTML("<p>Drawing starts with the run's first checkpoint.</p>")
-            return
-        try:
-            models.newest()
-        except (UserError, OSError) as error:  # an autoencoder's run can be watched, but draws nothing
-            gr.HTML(f"<p>{html.escape(str(error))}</p>")
-            return
-        add_studio(models, workspace, defaults, seed)
 
 
 def build_page(models: Models, workspace: Workspace, defaults: Settings, seed: int) -> gr.Blocks:
@@ -49,7 +53,10 @@ def build_page(models: Models, workspace: Workspace, defaults: Settings, seed: i
         else:
             with gr.Tabs(selected="watch" if models.run.is_live() else "draw"):
                 with gr.Tab("Draw", id="draw"):
-                    add_later_studio(page, models, workspace, defaults, seed)
+                    if models.is_ready():
+                        add_studio_of_run(models, workspace, defaults, seed)
+                    else:
+                        add_later_studio(page, models, workspace, defaults, seed)
                 with gr.Tab("Watch", id="watch"):
                     watch = Watch(models.run)
             triggers = [page.load, gr.Timer(REFRESH_SECONDS).tick]

@@ -31,12 +31,11 @@ class Describer:
         self.name_file = name_file
         self.morph_command = morph_command
         self.condition_column = CONDITION_COLUMNS.get(follows(sampler.pipe) or "")
+        self.attribute_names = [attribute.name for attribute in sampler.pipe.attributes]
         self.shared = chosen_settings(sampler, settings, name_file) | {"mixed_precision": sampler.precision}
 
     def row(self, plan: Plan) -> dict[str, Json]:
-        row = {
-            attribute.name: plan.subject.attributes.get(attribute.name) for attribute in self.sampler.pipe.attributes
-        }
+        row = {name: plan.subject.attributes.get(name) for name in self.attribute_names}
         if self.condition_column:
             row = {self.condition_column: plan.subject.condition} | row
         row.setdefault("seed", plan.noise.seed)  # an attribute may be called so
