@@ -107,8 +107,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmarks/sd3-subject"))
     parser.add_argument("--vae", default="stabilityai/sd-vae-ft-mse")
-    parser.add_argument("--base_steps", type=int, default=1000)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--base_steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=400)
     args = parser.parse_args()
     out = args.output_dir
     stock = random_sd3(args.vae)
