@@ -14,6 +14,7 @@ import numpy as np
 
 from ..storage import Json, read_json
 from .buckets import slot_pixels, stretched
+from .cells import namesakes
 from .images import Scale
 from .levels import Levels, SetLevels
 
@@ -261,6 +262,9 @@ class Dataset:
             counts = zip(self.bucket_sizes, np.bincount(self.buckets).tolist(), strict=False)
             shapes = [f"{height} x {width} ({count:,})" for (height, width), count in sorted(counts) if count]
             lines.append(f"Shapes, as height x width: {', '.join(shapes)}.")
+        for name, kind in self.attribute_kinds.items():
+            if kind != "number" and (words := namesakes(name, self.attributes)):
+                lines.append(f"The attribute {name!r} has {' and '.join(map(repr, words))}, which count as different.")
         if self.stream:
             lines += self.stream.notes(len(self))
         by_reason = defaultdict(list)

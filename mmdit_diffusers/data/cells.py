@@ -1,10 +1,11 @@
 """Turn the cells of an attribute's column into numbers, categories or lists of tags."""
 
 import ast
+import functools
 import math
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from ..errors import UserError
@@ -81,13 +82,14 @@ def written_list(text: str) -> list[str] | None:
 
 
 class Column:
-    """`cells` has each different cell that is not empty, with the first sample that has it."""
-
-    def __init__(self, name: str, cells: Mapping[str | tuple[str, ...], str], filled: int) -> None:
+    def __init__(self, name: str, cells: Sequence[Cell], sources: Sequence[str]) -> None:
         self.name = name
-        self.cells = cells
-        self.filled = filled
-        self.texts = [cell for cell in cells if isinstance(cell, str)]
+        self.cells: dict[str | tuple[str, ...], str] = {}  # each different one, with the first sample that has it
+        for cell, source in zip(cells, sources, strict=True):
+            if cell is not None:
+                self.cells.setdefault(cell, source)
+        self.filled = len(cells) - cells.count(None)
+        self.texts = [cell for cell in self.cells if isinstance(cell, str)]
         self.possible_numbers = [text for text in self.texts if text.lower() not in NOT_A_NUMBER]
 
     def refuse(self, cell: str | tuple[str, ...], problem: str, remedy: str) -> UserError:
@@ -122,29 +124,38 @@ class Column:
                 return separator
         return None
 
-    def decimal_mark(self) -> str:
-        bare = {text: bare_number(text) for text in self.possible_numbers}
+    @functools.cached_property
+    def decimal_marks(self) -> list[str]:
+        """Those with which every cell is a number."""
+        self.single_values()
         misfits = {
-            mark: [text for text in bare if not pattern.fullmatch(bare[text])] for mark, pattern in NOTATIONS.items()
+            mark: [text for text in self.possible_numbers if not pattern.fullmatch(bare_number(text))]
+            for mark, pattern in NOTATIONS.items()
         }
-        mark = min(misfits, key=lambda mark: len(misfits[mark]))
-        if misfits[mark]:
+        if fewest := min(misfits.values(), key=len):
             remedy = f"Mend or empty that cell, or {self.insist('category')}"
-            raise self.refuse(misfits[mark][0], "which is no number like the others", remedy)
-        with_comma = [text for text in bare if "," in text]
-        if with_comma and not any(misfits.values()):
-            remedy = "Save the column with a decimal point and no thousands separator"
-            raise self.refuse(with_comma[0], "where the comma may mark decimals or thousands", remedy)
-        return mark
+            raise self.refuse(fewest[0], "which is no number like the others", remedy)
+        return [mark for mark in misfits if not misfits[mark]]
+
+    def decimal_mark(self, proven: Collection[str]) -> str:
+        """`proven` are the marks of the columns that leave no doubt."""
+        for marks in (self.decimal_marks, proven):
+            if len(marks) == 1:
+                return next(iter(marks))
+        has_whole_numbers = any(text.isdecimal() for text in self.possible_numbers)
+        for text in self.possible_numbers:  # a program that writes 3.000 for three would not write 20 for twenty
+            if "," in text or (has_whole_numbers and "." in text and text.endswith("0")):
+                remedy = "Save the column with a decimal point and no thousands separator"
+                raise self.refuse(text, "where the mark may be for decimals or thousands", remedy)
+        return "."
 
     def single_values(self) -> None:
         for cell in self.cells:
             if not isinstance(cell, str):
                 raise self.refuse(cell, "and not one value", f"For a list, {self.insist('tags')}")
 
-    def numbers(self) -> dict[Cell, Value]:
-        self.single_values()
-        mark = self.decimal_mark()
+    def numbers(self, proven: Collection[str]) -> dict[Cell, Value]:
+        mark = self.decimal_mark(proven)
         values: dict[Cell, Value] = {}
         for text in self.possible_numbers:
             number = float(re.sub(rf"[^0-9eE+{mark}-]", "", bare_number(text)).replace(mark, "."))
@@ -177,18 +188,27 @@ def read_attributes(
     asked: Mapping[str, str | None], rows: Sequence[Sequence[Cell]], sources: Sequence[str]
 ) -> tuple[dict[str, str], list[dict[str, Json]]]:
     """Each attribute's kind, and each sample's values. `asked` has the kinds that are given, in the rows' order."""
-    kinds = {}
+    columns = [Column(name, [row[place] for row in rows], sources) for place, name in enumerate(asked)]
+    kinds = {column.name: asked[column.name] or column.guess_kind() for column in columns}
+    marks = [column.decimal_marks for column in columns if kinds[column.name] == "number"]
+    proven = {possible[0] for possible in marks if len(possible) == 1}
     samples: list[dict[str, Json]] = [{} for _ in rows]
-    for place, (name, kind) in enumerate(asked.items()):
-        cells = [row[place] for row in rows]
-        first_sources: dict[str | tuple[str, ...], str] = {}
-        for cell, source in zip(cells, sources, strict=True):
-            if cell is not None:
-                first_sources.setdefault(cell, source)
-        column = Column(name, first_sources, len(cells) - cells.count(None))
-        kinds[name] = kind or column.guess_kind()
-        values = {"number": column.numbers, "category": column.categories, "tags": column.tags}[kinds[name]]()
-        for sample, cell in zip(samples, cells, strict=True):
-            if cell in values:
-                sample[name] = values[cell]
+    for place, column in enumerate(columns):
+        if kinds[column.name] == "number":
+            values = column.numbers(proven)
+        else:
+            values = column.tags() if kinds[column.name] == "tags" else column.categories()
+        for sample, row in zip(samples, rows, strict=True):
+            if row[place] in values:
+                sample[column.name] = values[row[place]]
     return kinds, samples
+
+
+def namesakes(name: str, samples: Sequence[Mapping[str, Json]]) -> list[str]:
+    """Some values of an attribute that differ only in case. They are kept apart, as the genotypes Aa and aa must be."""
+    spellings = defaultdict(set)
+    for sample in samples:
+        value = sample.get(name, [])
+        for word in [value] if isinstance(value, str) else value:
+            spellings[word.casefold()].add(word)
+    return next((sorted(words) for words in spellings.values() if len(words) > 1), [])

@@ -119,6 +119,12 @@ def test_tags_in_any_notation(rows, spell):
     assert column(list(map(spell, rows)), kind="tags") == rows
 
 
+def test_other_columns_settle_a_notation_and_namesakes_are_named():
+    columns = {"image": PIXELS[:2], "dose": ["0,5", "2"], "count": ["1.234", "7"], "site": ["Oslo", "OSLO"]}
+    data = load(columns, DataConfig(attribute_columns=["dose", "count", "site"]))
+    assert data.attributes[0]["count"] == 1234 and "'OSLO' and 'Oslo'" in data.notes()[0]
+
+
 def test_kinds_are_guessed_or_given():
     assert column(["007", "12"]) == ["007", "12"] and column([1.0, 2], kind="category") == ["1", "2"]
     assert column(["NA", "EU", ""]) == ["NA", "EU", None] and column(["Doe, J.", "Roe, K."]) == ["Doe, J.", "Roe, K."]
@@ -129,6 +135,7 @@ def test_kinds_are_guessed_or_given():
     ("texts", "message"),
     [
         (["1,234", "12"], "decimals or thousands"),
+        (["3.000", "12"], "decimals or thousands"),
         (["1", "2.5", "<0.1"], "'<0.1' for x.png, which is no number"),
         ([[0.5, 0.25]], "measurements and no tags"),
         ([{"x": 1}], "nested"),
