@@ -69,7 +69,9 @@ class Pixels(Field):
         pixels = stored["images"]
         if choices.size:
             pixels = pixels[:, : math.prod(choices.size), 0].unflatten(1, choices.size)
-        images = self.pixel_format.to_signed(to_unit(pixels))  # (B, C, H, W)
+        images = to_unit(pixels)  # (B, C, H, W)
+        # Without alpha the conversion can be done in place, which spares two copies.
+        images = self.pixel_format.to_signed(images) if self.pixel_format.alpha else images.mul_(2).sub_(1)
         if choices.mirrored is not None:
             images = torch.where(choices.mirrored.view(-1, 1, 1, 1), images.flip(3), images)
         return {self.name: images}
