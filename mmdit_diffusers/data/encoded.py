@@ -41,7 +41,7 @@ def as_tensor(array: np.ndarray) -> Tensor:
 def to_unit(pixels: np.ndarray | Tensor) -> Tensor:
     """From stored pixels (B, H, W, C) to float (B, C, H, W) in [0, 1]."""
     stored = pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)
-    return stored.permute(0, 3, 1, 2) / torch.iinfo(stored.dtype).max
+    return stored.permute(0, 3, 1, 2).float().div_(torch.iinfo(stored.dtype).max)
 
 
 def to_stored(images: Tensor, dtype: str = "uint8") -> np.ndarray:

@@ -1,5 +1,6 @@
 """The processes or threads that decode images."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -28,6 +29,7 @@ def exit_with_parent() -> None:
 
 
 def start_process() -> None:
+    gc.freeze()  # a collection would touch, and so copy, every object that was inherited
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     allow_large_images()
     threading.Thread(target=exit_with_parent, daemon=True).start()
