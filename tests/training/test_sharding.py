@@ -122,3 +122,14 @@ def test_it_turns_itself_on_when_the_state_would_not_fit(monkeypatch):
 
 def test_machines_are_told_apart_by_their_local_ranks():
     assert [processes_of_machine([0, 1, 2, 0, 0, 1], rank) for rank in range(6)] == [3, 3, 3, 1, 2, 2]
+
+
+@pytest.mark.parametrize("kind", ["vae", "distilled"], indirect=True)
+def test_models_that_are_called_in_other_ways_can_be_sharded_and_pushed(kind, shapes, tmp_path, hub):
+    """An autoencoder has no blocks, and a student is called twice in a pass."""
+    flags = kind | {"train_data_dir": shapes, "max_train_steps": 2, "train_batch_size": 2}
+    repo = f"me/{tmp_path.name}"
+    sharded = train(**flags, output_dir=tmp_path / "sharded", shard=True, push_to_hub=True, hub_model_id=repo)
+    assert_same_stored(train(**flags, output_dir=tmp_path / "plain"), sharded, 1e-4)
+    pushed = hub.repos[repo].files
+    assert any(name.endswith(WEIGHTS) for name in pushed) and not any("training_state" in name for name in pushed)
