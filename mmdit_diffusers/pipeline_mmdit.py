@@ -1324,7 +1324,8 @@ class MMDiTLoraMixin(LoraBaseMixin):
 class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     """Draws images with an MMDiT, from classes, prompts or nothing, in pixels or in a VAE's latents.
 
-    `num_inference_steps` and `guidance_scale` are the defaults of a call. `training` holds the facts for the card.
+    `num_inference_steps`, `guidance_scale` and `guidance_interval` are the defaults of a call.
+    `training` holds the facts for the card.
     `guide` is a weaker model of the same data, which guidance then steers away from (Karras et al. 2024). With
     `second_order`, the Euler scheduler is given velocities that are extrapolated from the step before.
     `pixels` and `control_pixels` hold the `PixelFormat` of its pictures, and of those that it follows.
@@ -1356,6 +1357,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         tokenizer_2: Any = None,
         text_encoder_3: torch.nn.Module | None = None,
         tokenizer_3: Any = None,
+        guidance_interval: Sequence[float] = (0.0, 1.0),
     ) -> None:
         super().__init__()
         if format_version > FORMAT_VERSION:
@@ -1377,6 +1379,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         self.register_to_config(
             num_inference_steps=num_inference_steps,
             guidance_scale=guidance_scale,
+            guidance_interval=list(guidance_interval),
             max_sequence_length=max_sequence_length,
             training=training,
             format_version=format_version,
@@ -1553,7 +1556,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         width: int | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
-        guidance_interval: Sequence[float] = (0.0, 1.0),
+        guidance_interval: Sequence[float] | None = None,
         num_images_per_prompt: int = 1,
         generator: Generators = None,
         latents: Tensor | None = None,
@@ -1631,9 +1634,11 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
             raise PipelineError(f"`num_inference_steps` must be from 1 to {MOST_STEPS}, not {steps}.")
         return steps
 
-    def _guidance(self, scale: float | None, interval: Sequence[float]) -> Guidance:
+    def _guidance(self, scale: float | None, interval: Sequence[float] | None) -> Guidance:
         if scale is None:
             scale = self.config.guidance_scale
+        if interval is None:
+            interval = self.config.guidance_interval
         guidance = Guidance(scale, interval)
         if guidance.is_on and self.transformer.config.jump_embedding:
             raise PipelineError("Guidance is built into a distilled model; leave it at 1.")

@@ -89,3 +89,12 @@ def test_extrapolation_makes_euler_second_order_and_leaves_other_schedulers_alon
     assert gaussian_error(5, True, DPMSolverMultistepScheduler()) == gaussian_error(
         5, False, DPMSolverMultistepScheduler()
     )
+
+
+def test_a_stored_interval_is_the_default_of_a_call(tmp_path):
+    pipe = tiny_pipeline()
+    pipe.register_to_config(guidance_scale=2.0, guidance_interval=[0, 0.6])
+    pipe.save_pretrained(tmp_path)
+    stored = draw(MMDiTPipeline.from_pretrained(tmp_path))
+    assert torch.equal(stored, draw(pipe, guidance_interval=(0, 0.6)))
+    assert not torch.allclose(stored, draw(pipe, guidance_interval=(0, 1)))

@@ -22,6 +22,7 @@ class Distillation:
     shift: float
     teacher_steps: int
     guide: MMDiTTransformer2DModel | None = None  # the teacher's
+    guided_up_to: float = 1.0  # in sigma
 
     def sigma(self, place: Tensor) -> Tensor:
         """The teacher's sampling grid, from the data at place 0 to pure noise."""
@@ -43,6 +44,7 @@ class Distillation:
             null["control"] = conditions["control"]
         weaker = self.guide or self.teacher
         guided = weaker(noisy, timestep, **null).sample.lerp(velocity, self.guidance_scale)
+        guided = torch.where(timestep.view(-1, 1, 1, 1) <= 1000 * self.guided_up_to, guided, velocity)
         return self.teacher.within_range(guided, noisy, timestep)  # as the student's is
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:

@@ -49,6 +49,8 @@ MUON = schema.Muon(
 ADAMW = schema.AdamW(beta1=0.9, beta2=0.95, eps=1e-8, weight_decay=WEIGHT_DECAY)
 # A guide that is too weak steers samples to flat, harsh colours.
 GUIDE = schema.Guide(share=0.12, least_steps=400, most_share=0.3)
+LARGE_SHIFT = 1.5  # that of 48 pixels a side
+GUIDED_SHARE = 0.75  # of the steps, in large pictures
 CONTROL_VALUES = 2**24  # that a control picture's mean and spread are measured on
 
 
@@ -115,7 +117,9 @@ def common_recipe(config: TrainConfig, plan: Plan) -> schema.Recipe:
             decay_shape="linear",
         ),
         optimization=schema.Optimization(ADAMW, MUON, asked.max_grad_norm, EMA_POWER, ema_decay=None),
-        sampling=schema.Sampling("second_order_euler", shift=1.0, num_inference_steps=10, guidance_scale=1.0),
+        sampling=schema.Sampling(
+            "second_order_euler", shift=1.0, num_inference_steps=10, guidance_scale=1.0, guided_up_to=1.0
+        ),
         denoising=None,
         distillation=None,
         autoencoding=None,
@@ -130,12 +134,18 @@ def for_new_model(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs, pl
     shift = resolution_shift(inputs.model_size)
     whitening = WHITENING if plan.size.width <= WHITEN_WIDTH else None
     is_guided = can_be_guided(config, inputs)
+    sampling = replace(
+        recipe.sampling,
+        shift=shift,
+        guidance_scale=guidance_scale(inputs) if is_guided else 1.0,
+        guided_up_to=guided_up_to(config, inputs, shift),
+    )
     return replace(
         recipe,
         model=model,
         guide=GUIDE if is_guided else None,
         optimization=replace(recipe.optimization, muon=replace(MUON, whitening=whitening)),
-        sampling=replace(recipe.sampling, shift=shift, guidance_scale=guidance_scale(inputs) if is_guided else 1.0),
+        sampling=sampling,
         denoising=schema.Denoising(LOGIT_MEAN + math.log(shift), logit_std=1.0),
     )
 
@@ -163,6 +173,7 @@ def for_fine_tuning(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) 
         shift=shift,
         num_inference_steps=inputs.base.config.num_inference_steps,
         guidance_scale=inputs.base.config.guidance_scale,
+        guided_up_to=inputs.base.config.guidance_interval[1],
     )
     recipe = replace(recipe, sampling=sampling, denoising=schema.Denoising(LOGIT_MEAN + math.log(shift), logit_std=1.0))
     rank = config.model.rank
@@ -181,7 +192,9 @@ def for_distillation(recipe: schema.Recipe, inputs: Inputs) -> schema.Recipe:
     return replace(
         with_learning_rate(recipe, recipe.schedule.learning_rate / 4),
         batching=replace(recipe.batching, condition_dropout=0.0),
-        sampling=schema.Sampling("euler", base_shift(inputs), num_inference_steps=2, guidance_scale=1.0),
+        sampling=schema.Sampling(
+            "euler", base_shift(inputs), num_inference_steps=2, guidance_scale=1.0, guided_up_to=1.0
+        ),
         distillation=schema.Distillation(teacher_steps=16),
     )
 
@@ -256,6 +269,13 @@ def guidance_scale(inputs: Inputs) -> float:
     if inputs.text_encoder or data.shape[3] > 1:
         return 2.0
     return 1.3
+
+
+def guided_up_to(config: TrainConfig, inputs: Inputs, shift: float) -> float:
+    """In large pictures, guiding the first steps drives some samples to one flat colour. Prompts need those steps."""
+    if shift < LARGE_SHIFT or inputs.vae or inputs.text_encoder or config.model.objective != "flow":
+        return 1.0
+    return round(shift * GUIDED_SHARE / (1 + (shift - 1) * GUIDED_SHARE), 3)
 
 
 def resolution_shift(size: Sequence[int]) -> float:

@@ -143,6 +143,7 @@ class Sampling:
     shift: float
     num_inference_steps: int
     guidance_scale: float
+    guided_up_to: float  # in sigma
 
 
 @dataclass(frozen=True, kw_only=True)

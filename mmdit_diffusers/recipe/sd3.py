@@ -30,7 +30,9 @@ def for_sd3(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) -> schem
         lora=schema.Lora(rank, config.model.lora_alpha or rank, ["Linear"], ATTENTION_LAYERS) if rank else None,
         schedule=replace(recipe.schedule, learning_rate=rate),
         optimization=replace(recipe.optimization, adamw=ADAMW, muon=None),
-        sampling=schema.Sampling("euler", shift, base.config.num_inference_steps, base.config.guidance_scale),
+        sampling=schema.Sampling(
+            "euler", shift, base.config.num_inference_steps, base.config.guidance_scale, guided_up_to=1
+        ),
         denoising=schema.Denoising(logit_mean=math.log(shift), logit_std=1.0),
     )
 

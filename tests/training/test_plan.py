@@ -111,6 +111,11 @@ def test_patch_and_shift_follow_the_resolution():
     assert [(each.model["patch_size"], each.sampling.shift) for each in recipes] == [(2, 1), (4, 1), (16, 4)]
 
 
+def test_large_pictures_begin_unguided():
+    limits = [recipe("CPU", (1000, side, side, 3)).sampling.guided_up_to for side in (32, 64, 128)]
+    assert limits == pytest.approx([1, 6 / 7, 12 / 13], abs=1e-3)
+
+
 def test_a_cpu_takes_fewer_large_images_at_a_step():
     sizes = [planner("CPU", (1000, side, side, 3)).plan().batch_size for side in (8, 32, 64, 128, 256)]
     assert sizes == [64, 64, 32, 16, 16]
