@@ -83,6 +83,10 @@ def claim(
             lock.acquire(timeout=-1 if wait else 0)
         except Timeout:
             continue
+        except FileNotFoundError:  # another process may just have finished, and cleared the folder away
+            if is_done(key):
+                continue
+            raise
         if is_done(key):
             lock.release()
         else:

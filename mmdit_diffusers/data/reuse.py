@@ -1,6 +1,7 @@
 """What an encoder gives for each image or caption: computed once, and copied when the set around it changes."""
 
 import contextlib
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -81,5 +82,5 @@ def gather(
             for old in set(earlier) - {path}:
                 remove(old)
                 remove(manifest_of(old))
-            remove(workshop)
+            shutil.rmtree(workshop, ignore_errors=True)  # a slower process may still be looking for work in it
     return gathered

@@ -13,7 +13,7 @@ from layouts import png, read, tar, write
 from PIL import Image
 
 from mmdit_diffusers.config.data import DataConfig
-from mmdit_diffusers.data import encoded, parts
+from mmdit_diffusers.data import encoded, parts, pieces
 from mmdit_diffusers.data.buckets import bucket_sizes
 from mmdit_diffusers.data.captions import cached_text
 from mmdit_diffusers.data.formats import Formats
@@ -124,6 +124,19 @@ def test_processes_share_the_work(tmp_path):
     assert exit_codes(*processes) == [0, 0]
     lines = (tmp_path / "log").read_text().splitlines()
     assert len(set(lines)) == 4 and len(lines) == 20 + 10
+
+
+def test_a_folder_that_a_faster_process_clears_away_is_no_error(tmp_path, monkeypatch):
+    finished = []
+
+    def vanish(*_, **__):
+        finished.append(True)
+        raise FileNotFoundError
+
+    monkeypatch.setattr(pieces.FileLock, "acquire", vanish)
+    assert list(pieces.claim(tmp_path, ["piece"], lambda _: bool(finished), wait=True)) == []
+    with pytest.raises(FileNotFoundError):
+        list(pieces.claim(tmp_path, ["piece"], lambda _: False, wait=True))
 
 
 @given(st.integers(4, 128), st.sampled_from([1, 4, 8, 16]))
