@@ -146,7 +146,7 @@ def synthetic_data(args: argparse.Namespace) -> list[dict]:
     """A classifier that is trained on exported samples, beside one that is trained on the real images."""
     pipe = trained(args, "synthetic", train_data_dir=args.labelled)
     exported = args.output_dir / "exported"
-    flags = words(output=exported, num_images_per_prompt=args.exported // len(pipe.class_names))
+    flags = words(output=exported, guidance_scale=1, num_images_per_prompt=args.exported // len(pipe.class_names))
     command = ["-c", "from mmdit_diffusers.cli import main; main()", "sample", args.output_dir / "synthetic", *flags]
     run(*command, log=args.output_dir / "exported.log")
     test = load_split(args.labelled, DataConfig(), held_out=True)
@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--sprites", type=Path, help="transparent pictures in class folders, under train/ and test/")
     parser.add_argument("--labelled", type=Path, help="labelled images with a test split")
-    parser.add_argument("--exported", type=int, default=10_000, help="samples for the classifier")
+    parser.add_argument("--exported", type=int, default=20_000, help="samples for the classifier")
     parser.add_argument("--minutes", type=float, default=2, help="for each model")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/conditions"))
     args = parser.parse_args()
