@@ -128,7 +128,7 @@ class OptimizationConfig(Section):
     gradient_accumulation_steps: int = 1
     # The peak rate. Default: from the model's size and the budget.
     learning_rate: float | None = None
-    # How the rate falls after the warm-up. Default: it holds, then falls linearly over the last 70% of the budget.
+    # How the rate falls after the warm-up. Default: it holds at first, then falls linearly to zero.
     lr_scheduler: Literal["linear", "cosine", "constant", "constant_with_warmup"] | None = None
     # Steps over which the rate rises. Default: a hundredth of the run.
     lr_warmup_steps: int | None = None
