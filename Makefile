@@ -18,7 +18,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -q --numprocesses 2
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 # What a machine with torch, transformers and accelerate usually still lacks. Fetch these where there is a network.
 WHEELS := diffusers simple-parsing docstring-parser importlib-metadata torch-fidelity

@@ -1028,7 +1028,7 @@ def move_pipeline(source: Path, folder: Path, variant: str | None, replaces_anot
 class Copies(TypedDict):
     """How many of a model's samples were copies. A model that nobody tried to measure has no such record."""
 
-    share: float | None  # None: training was stopped, and had no time to measure
+    share: float | None  # None: it was not measured, as when training was interrupted
     samples: int
     evaluated: NotRequired[bool]  # whether `mmdit evaluate` found it, and not the trainer
 

@@ -27,6 +27,10 @@ class Captions(Field):
     padded_length: int | None  # a GPU wants one shape for its graphs; a CPU wants no work on padding
 
     @property
+    def is_condition(self) -> bool:
+        return True  # without reading the empty caption's length back from the device
+
+    @property
     def null_id(self) -> int:
         return len(self.starts) - 2
 
@@ -63,6 +67,10 @@ class PooledCaptions(Field):
     embeddings: Tensor  # (captions, values): the tokens and then the pooled vector. The empty caption comes last
     width: int
     pooled_width: int
+
+    @property
+    def is_condition(self) -> bool:
+        return True  # without reading the empty caption's length back from the device
 
     @property
     def null_id(self) -> int:

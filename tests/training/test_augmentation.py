@@ -85,5 +85,5 @@ def test_noise_on_a_caption_does_not_depend_on_its_padding():
 )
 def test_rare_classes_are_repeated_while_that_is_safe(counts, passes, repeats):
     labels = np.arange(len(counts))
-    data = SimpleNamespace(class_names=list(map(str, labels)), conditions=labels.repeat(counts))
+    data = SimpleNamespace(class_names=list(map(str, labels)), conditions=labels.repeat(counts), stream=None)
     assert rare_class_repeats(data, passes) == repeats

@@ -171,5 +171,5 @@ def test_a_budget_past_the_most_passes_gives_the_same_model(shapes, tmp_path, mo
 def test_pictures_with_twins_excuse_copies_and_repeated_rows_do_not(twins, share):
     pictures = np.random.default_rng(0).integers(0, 250, (20, 16, 16, 3), dtype=np.uint8)
     images = np.concatenate([pictures + (step if twins else 0) for step in range(4)])
-    check = CopyCheck(None, SimpleNamespace(images=images, has_alpha=False), torch.device("cpu"))
+    check = CopyCheck(None, SimpleNamespace(thumbnails=images, has_alpha=False), torch.device("cpu"))
     assert Watch(None, check).natural_share == share

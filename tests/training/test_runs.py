@@ -107,7 +107,7 @@ def test_the_articles_presets(preset, shapes, tmp_path):
     pipe = MMDiTPipeline.from_pretrained(train(tmp_path, shapes, 1, preset=preset))
     recipe, config = json.loads((tmp_path / "run.json").read_text())["recipe"], pipe.transformer.config
     assert recipe["schedule"]["learning_rate"] == 1e-4 and pipe.config.num_inference_steps == 100
-    assert recipe["optimization"]["muon"] is None and recipe["denoising"] == {"logit_mean": None}
+    assert recipe["optimization"]["muon"] is None and recipe["denoising"]["logit_mean"] is None
     assert (config.num_layers, config.num_query_tokens, config.dual_stream) == (8, 8, preset == "tutorial")
 
 

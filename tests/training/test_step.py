@@ -135,9 +135,8 @@ def hollow_out(job, device, precision, monkeypatch):
         padding = {"padded_length": 5} if isinstance(field, Captions) else {}
         fields[name] = dataclasses.replace(field, **hollow(field.tensors(), device), **padding)
 
-    # These four happen once a run or an epoch, and need values or a driver.
+    # These three happen once a run or an epoch, and need values or a driver.
     monkeypatch.setattr(sources.Samples, "fits", lambda *_: True)
-    monkeypatch.setattr(sources.Samples, "null", lambda *_: len(fields) > 1)
     monkeypatch.setattr(sources, "epoch_order", lambda seed, epoch, count: torch.arange(count, device=device))
     monkeypatch.setattr(torch, "Generator", lambda device: SimpleNamespace(manual_seed=lambda seed: None))
     runtime = Runtime("no")
