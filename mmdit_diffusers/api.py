@@ -289,7 +289,8 @@ def build_observer(
     status_folder = job.folder.path if runtime.is_main else None
     monitor = Monitor(job.budget, state.progress, job.run.recipe.batching.batch_size, display, trackers, status_folder)
     copy_check = None
-    if task.draws_new_pictures and runtime.is_main:
+    # A paired model that gives its pictures back from as little as a mask holds them too.
+    if (task.draws_new_pictures or job.inputs.data.is_paired) and runtime.is_main:
         copy_check = CopyCheck(task, job.inputs.data, runtime.device)
     watch = None
     if copy_check and job.budget.overfitting:

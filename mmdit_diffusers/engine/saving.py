@@ -100,7 +100,8 @@ class Saver:
             count = self.copy_check.sample_count(trained_images, is_final)
             copies = self.copy_check.measure(trained, count, preview)
             self.state.progress.copies = copies["share"]
-            public_preview = self.copy_check.fit_to_publish(preview, copies) if preview else None
+            if preview and self.task.draws_new_pictures:
+                public_preview = self.copy_check.fit_to_publish(preview, copies)
         if preview:
             self.monitor.log_preview(preview, public_preview)
         return copies, public_preview

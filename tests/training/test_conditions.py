@@ -134,6 +134,7 @@ def test_a_paired_model_follows_a_mask_through_flips_and_augmentation(tmp_path):
     images = draw(pipe, control_image=[Image.fromarray(mask) for mask in masks])
     assert ((images[:, 0] > 0.4).numpy() == np.stack(masks)).mean() > 0.97
     assert not (folder / "samples.png").exists(), "it would show training pictures"
+    assert pipe.known_copies()["samples"] > 0
     with pytest.raises(PipelineError, match="pass it as `control_image`"):
         pipe()
 
