@@ -1357,7 +1357,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         tokenizer_2: Any = None,
         text_encoder_3: torch.nn.Module | None = None,
         tokenizer_3: Any = None,
-        guidance_interval: Sequence[float] = (0.0, 1.0),
+        guidance_interval: list | None = None,
     ) -> None:
         super().__init__()
         if format_version > FORMAT_VERSION:
@@ -1379,7 +1379,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         self.register_to_config(
             num_inference_steps=num_inference_steps,
             guidance_scale=guidance_scale,
-            guidance_interval=list(guidance_interval),
+            guidance_interval=guidance_interval or [0.0, 1.0],
             max_sequence_length=max_sequence_length,
             training=training,
             format_version=format_version,

@@ -122,7 +122,7 @@ class GenerationTask:
             inputs.tokenizer,
             num_inference_steps=self.recipe.sampling.num_inference_steps,
             guidance_scale=self.recipe.sampling.guidance_scale,
-            guidance_interval=(0.0, self.recipe.sampling.guided_up_to),
+            guidance_interval=[0.0, self.recipe.sampling.guided_up_to],
             max_sequence_length=inputs.base.config.max_sequence_length if inputs.base else inputs.max_sequence_length,
             guide=None if self.recipe.distillation else trained.guide or self.base_guide,
             second_order=self.recipe.sampling.flow_scheduler == "second_order_euler",
