@@ -1,7 +1,9 @@
 """The `mmdit` command. Nothing heavy is imported until the flags have been read."""
 
+import atexit
 import gc
 import io
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -73,9 +75,17 @@ def parse(command: str, words: Sequence[str]) -> Any:
     return given
 
 
+def silence_shutdown() -> None:
+    """Frozen objects are never freed, which Triton would report at exit as pages of leaks."""
+    if "triton" in sys.modules and sys.__stderr__ and not sys.flags.dev_mode:
+        sys.__stderr__.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.__stderr__.fileno())
+
+
 @contextmanager
 def lasting_imports() -> Iterator[None]:
     """Importing torch and diffusers makes millions of lasting objects; collecting them costs seconds, at exit too."""
+    atexit.register(silence_shutdown)  # before the libraries' own handlers, so that it runs after them
     gc.disable()
     try:
         yield
