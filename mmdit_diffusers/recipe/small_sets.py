@@ -35,7 +35,7 @@ def against_memorising(recipe: schema.Recipe, planner: Planner, plan: Plan) -> s
     )
     repeats = rare_class_repeats(data, passes)
     recipe = replace(recipe, overfitting=overfitting, batching=replace(recipe.batching, class_repeats=repeats))
-    most_seen = passes * max(repeats.values(), default=1)
+    most_seen = passes * math.sqrt(max(repeats.values(), default=1))  # between the rare pictures' need and the rest's
     decades = math.log10(max(1, most_seen / PLAIN_PASSES))
     return with_augmentation(recipe, data, round(min(MOST_AUGMENTATION, 0.27 * decades**2), 2))
 

@@ -57,10 +57,11 @@ class Augmenter:
         return values + noise[:, places] * values.std(2, keepdim=True)
 
     def tint(self, images: Tensor, offsets: Tensor) -> Tensor:
+        """Pure black and white stay as they are, or else samples would get specks on a blank background."""
         if self.alpha:  # what is clear stays so
             opacity = images[:, -1:] / 2 + 0.5
             offsets = F.pad(offsets, (0, 0, 0, 0, 0, 1)) * opacity
-        return (images + offsets).clamp(-1, 1)
+        return (images + offsets * (1 - images.square())).clamp(-1, 1)
 
     def warp(self, images: Tensor, description: Tensor) -> Tensor:
         """(B, C, H, W), with what comes in from beyond a border reflected."""

@@ -21,9 +21,14 @@ def test_the_description_says_what_was_done():
     description = batch["augmentation"]
     assert (description != 0).float().mean(0).tolist() == pytest.approx([0.3] * 7, abs=0.1)
     unwarped = ~description[:, :4].any(1)
-    expected = images + 0.12 * description[:, 4:, None, None]
+    expected = images + 0.12 * description[:, 4:, None, None] * (1 - images**2)
     torch.testing.assert_close(batch["data"][unwarped], expected[unwarped].clamp(-1, 1), atol=1e-4, rtol=0)
     assert (batch["data"] - expected)[~unwarped].abs().amax((1, 2, 3)).min() > 1e-3
+
+
+def test_a_blank_background_is_never_tinted():
+    blank = torch.tensor([-1.0, 1.0]).view(2, 1, 1, 1).expand(2, 3, 4, 4)
+    assert torch.equal(Augmenter(AUGMENTATION, 3).tint(blank, torch.randn(2, 3, 1, 1, generator=seeded())), blank)
 
 
 def test_a_turn_keeps_a_circle_round_in_a_wide_picture():
