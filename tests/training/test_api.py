@@ -73,10 +73,11 @@ def process_state():
 
 def test_it_leaves_the_process_as_it_was(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr("mmdit_diffusers.hardware.keep_freed_memory", pytest.fail)
-    monkeypatch.setattr(gc, "freeze", pytest.fail)
+    frozen = []  # a forked decoder may freeze its own objects, and then notes that in its own copy
+    monkeypatch.setattr(gc, "freeze", lambda: frozen.append(True))
     before = process_state()
     train(train_data_dir=shapes, output_dir=tmp_path, num_threads=2, **QUICK)
-    assert process_state() == before
+    assert process_state() == before and not frozen
 
 
 def test_runs_in_two_threads_equal_one_in_the_main_thread(shapes, tmp_path):
