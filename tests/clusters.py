@@ -1,11 +1,9 @@
 """Several real processes that pose as machines, and reading what they saved."""
 
 import json
-import os
-from pathlib import Path
 
 import torch
-from helpers import exit_codes, free_port, start_function
+from helpers import enter_process, exit_codes, rank_environments, start_function
 from safetensors import safe_open
 
 import mmdit_diffusers
@@ -13,20 +11,8 @@ import mmdit_diffusers
 QUICK = {"max_train_steps": 6, "previews": False, "mixed_precision": "no"}
 
 
-def rank_environments(processes, machines=1):
-    each, port = processes // machines, free_port()
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": each}
-    ranks = (shared | {"RANK": rank, "LOCAL_RANK": rank % each} for rank in range(processes))
-    return [{name: str(value) for name, value in environment.items()} for environment in ranks]
-
-
 def take_part(runs, environment, log, prepare):
-    os.environ.update(environment)
-    with Path(log).open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    if prepare:
-        prepare()
+    enter_process(log, environment, prepare)
     is_first_machine = environment["RANK"] == environment["LOCAL_RANK"]
     for flags in runs:
         no_common_disk = {} if is_first_machine else {"output_dir": log.parent / "other-machine"}

@@ -155,13 +155,17 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
-def child(arguments, log, environment, prepare):
+def enter_process(log, environment, prepare):
     os.environ.update(environment)
     with Path(log).open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     if prepare:
         prepare()
+
+
+def child(arguments, log, environment, prepare):
+    enter_process(log, environment, prepare)
     main(arguments)
 
 
@@ -184,10 +188,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def rank_environments(processes, machines=1):
+    each, port = processes // machines, free_port()
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": processes, "LOCAL_WORLD_SIZE": each}
+    ranks = (shared | {"RANK": rank, "LOCAL_RANK": rank % each} for rank in range(processes))
+    return [{name: str(value) for name, value in environment.items()} for environment in ranks]
+
+
 def start_ranks(arguments, log, count=2, prepare=None):
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
-    shared |= {"LOCAL_WORLD_SIZE": str(count)}
-    return [start(arguments, log, prepare, RANK=str(rank), LOCAL_RANK=str(rank), **shared) for rank in range(count)]
+    return [start(arguments, log, prepare, **environment) for environment in rank_environments(count)]
 
 
 def exit_codes(*processes):
