@@ -68,11 +68,11 @@ class Planner:
 
     def given_size(self, usual: Size) -> Size:
         """With the depth and width of --model_config. Without --preset, the rest is that of the nearest preset."""
+        if not self.inputs.architecture.keys() & {"num_layers", "num_attention_heads", "attention_head_dim"}:
+            return usual
         given = usual.config() | self.inputs.architecture
         layers = given["num_layers"]
         width = given["num_attention_heads"] * given["attention_head_dim"]
-        if not self.inputs.architecture.keys() & {"num_layers", "num_attention_heads", "attention_head_dim"}:
-            return usual
         shaped = replace(usual, layers=layers, width=width, head_width=given["attention_head_dim"])
         if self.config.model.preset:
             return shaped
