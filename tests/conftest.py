@@ -94,12 +94,20 @@ def vae(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def with_layouts(tmp_path_factory):
+    """A --model_config, since the tests' pictures are too small to be given layouts unasked."""
+    path = tmp_path_factory.mktemp("config") / "model.yaml"
+    path.write_text("num_layouts: 4")
+    return path
+
+
 @pytest.fixture(params=["classes", "ddpm", "text", "latents", "upsampler", "vae", "distilled", "lora"])
 def kind(request):
     """The flags of each kind of run."""
     get = request.getfixturevalue
     return {
-        "classes": lambda: {"random_flip": True, "augment": 0.5},
+        "classes": lambda: {"random_flip": True, "augment": 0.5, "model_config": get("with_layouts")},
         "ddpm": lambda: {"objective": "ddpm"},
         "text": lambda: {"train_data_dir": get("captioned"), "text_encoder": get("t5")},
         "latents": lambda: {"vae": get("vae"), "random_flip": True, "augment": 0.5},

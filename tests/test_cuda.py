@@ -120,7 +120,9 @@ def test_data_that_stays_on_disk_gives_the_same_steps(captioned, t5, tmp_path, m
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_replayed_sampling_follows_new_labels_and_changed_weights(autocast, gpu, replays):
-    pipe = tiny_pipeline(conv_channels=4, mlp_kernel_size=3, data_std=0.5, gaussian_head=True, pixel_range=True).to(gpu)
+    pipe = tiny_pipeline(
+        conv_channels=4, mlp_kernel_size=3, data_std=0.5, gaussian_head=True, pixel_range=True, num_layouts=4
+    ).to(gpu)
 
     def assert_agrees(label):
         replays.clear()

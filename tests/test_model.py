@@ -4,6 +4,7 @@ from helpers import seeded, tiny_model
 
 from mmdit_diffusers import MMDiTTransformer2DModel
 from mmdit_diffusers.convert import TUTORIAL_CONFIG
+from mmdit_diffusers.modeling_mmdit import Layouts
 
 VARIANTS = {
     "classes": {},
@@ -17,6 +18,7 @@ VARIANTS = {
     "local": {"conv_channels": 4, "data_std": 0.5, "gaussian_head": True, "pixel_range": True, "mlp_kernel_size": 3},
     "upsampler": {"upsample_from": [4, 4], "data_std": 0.5, "conv_channels": 4, "gaussian_head": True},
     "distilled": {"jump_embedding": True},
+    "layouts": {"num_layouts": 4},
     "one block": {"num_layers": 1},
 }
 
@@ -78,7 +80,7 @@ def test_gradient_checkpointing_gives_the_same_gradients(model):
     torch.testing.assert_close(gradients(), expected)
 
 
-@pytest.mark.parametrize("variant", ["classes", "local"])
+@pytest.mark.parametrize("variant", ["classes", "local", "layouts"])
 @pytest.mark.parametrize(("channels", "size", "patch"), [(1, (8, 12), 4), (16, (7, 9), 2), (5, (9, 6), 3)])
 def test_any_channels_and_size(channels, size, patch, variant):
     model = tiny_model(in_channels=channels, sample_size=size, patch_size=patch, **VARIANTS[variant])
@@ -99,6 +101,23 @@ def test_an_mlp_reaches_the_neighbours_in_the_picture_not_in_the_sequence():
     _, terms = stream.begin(tokens, torch.randn(1, 1, 16))
     stream.finish(tokens, torch.zeros_like(tokens), terms, rows=3)[0, 4].sum().backward()
     assert tokens.grad[0].any(1).nonzero().flatten().tolist() == [3, 4, 8, 9]
+
+
+def test_a_layout_is_recalled_by_its_outline_whatever_the_colours_and_size():
+    layouts = Layouts(count=2, channels=3, width=4)
+    pictures = torch.zeros(2, 3, 16, 16)
+    pictures[0, :, 4:6] = pictures[1, :, :, 4:6] = 1
+    layouts.outlines.data = (pictures - pictures.mean()).flatten(1)
+    tinted = 0.3 * pictures + torch.tensor([0.5, -0.5, 0]).view(3, 1, 1)
+    weights = layouts.recall(torch.nn.functional.interpolate(tinted, (48, 32)), torch.zeros(2, 4))
+    torch.testing.assert_close(weights, torch.eye(2), atol=1e-3, rtol=0)
+
+
+def test_a_layouts_patches_keep_their_places_in_a_picture_of_another_shape():
+    layouts = Layouts(count=1, channels=1, width=1)
+    layouts.patches.data.view(8, 8)[0, 4:] = 1  # the right half of the top row
+    tokens, _ = layouts(torch.zeros(1, 1, 16, 4), torch.zeros(1, 1), rows=16, columns=4)
+    assert tokens.flatten().nonzero().flatten().tolist() == [2, 3, 6, 7]
 
 
 def clean_image(model, noisy, timestep, **call):

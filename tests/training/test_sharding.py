@@ -40,12 +40,12 @@ def like_a_large_model(patch=None):
     patch.setattr(BatchSource, "load_state_dict", lambda _, states: print(f"At {[at['first'] for at in states]}"))
 
 
-def test_two_sharded_ranks_match_one_process(shapes, captioned, t5, trained, tmp_path, monkeypatch):
+def test_two_sharded_ranks_match_one_process(shapes, captioned, t5, trained, with_layouts, tmp_path, monkeypatch):
     new_class = shutil.copytree(shapes, tmp_path / "data")
     (new_class / "right").rename(new_class / "other")
     kinds = {
         "classes": {"train_data_dir": shapes, "augment": 0.5, "validation_steps": 6, "previews": True},
-        "text": {"train_data_dir": captioned, "text_encoder": t5},
+        "text": {"train_data_dir": captioned, "text_encoder": t5, "model_config": with_layouts},
         "lora": {"train_data_dir": new_class, "pretrained_model_name_or_path": trained, "rank": 1},
     }
     runs = [

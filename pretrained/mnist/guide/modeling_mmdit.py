@@ -25,6 +25,10 @@ MOST_PATCHES_A_SIDE = 256
 MOST_EXPLICIT_SCORES = 2**26
 LOG_STD_RANGE = (-4.0, 2.0)  # relative to `data_std`; for pixels, the least is about one grey level
 CONTROL_PATCHES = 2  # a control token covers a square of this many patches a side
+LAYOUT_KEY_SIDE = 16  # of the thumbnail by which a layout is recognised
+LAYOUT_SIDE = 8  # in patches
+LAYOUT_SHARPNESS = 20.0  # from a cosine to a logit
+LAYOUT_GAIN = 3.0  # each is trained on a small share of the images, and so must learn faster
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
@@ -312,6 +316,35 @@ class DetailHead(nn.Module):
         return F.pixel_shuffle(self.out(F.silu(features)), self.stride)
 
 
+class Layouts(nn.Module):
+    """Learned arrangements of a whole picture, such as a sprite's pose, of which a noisy image recalls the nearest.
+
+    Narrow blocks take very long to learn which distant parts belong together. Looking that up costs almost nothing.
+    """
+
+    def __init__(self, count: int, channels: int, width: int) -> None:
+        super().__init__()
+        self.outlines = nn.Parameter(0.05 * torch.randn(count, channels * LAYOUT_KEY_SIDE**2))
+        self.preference = zeroed(nn.Linear(width, count))
+        self.patches = nn.Parameter(torch.zeros(count, LAYOUT_SIDE**2 * width))
+        self.conditions = nn.Parameter(0.5 * torch.randn(count, width))
+
+    def recall(self, x: Tensor, condition: Tensor) -> Tensor:
+        """(B, count): how much each counts for the images (B, C, H, W). Their detail decides, not their colours."""
+        thumbnail = F.interpolate(x.float(), LAYOUT_KEY_SIDE, mode="bilinear", antialias=True)
+        detail = thumbnail - F.avg_pool2d(thumbnail, 5, stride=1, padding=2, count_include_pad=False)
+        outline = F.normalize(detail.flatten(1)).to(self.outlines.dtype)
+        cosines = F.linear(outline, F.normalize(self.outlines))
+        return (LAYOUT_SHARPNESS * cosines + LAYOUT_GAIN * self.preference(condition)).softmax(1)
+
+    def forward(self, x: Tensor, condition: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+        """What to add to the image's tokens (B, rows * columns, D), and to the `condition` (B, D)."""
+        weights = self.recall(x, condition)
+        grid = (weights @ self.patches).view(len(x), LAYOUT_SIDE, LAYOUT_SIDE, -1).permute(0, 3, 1, 2)
+        tokens = F.interpolate(grid, (rows, columns), mode="nearest-exact").flatten(2).transpose(1, 2)
+        return LAYOUT_GAIN * tokens, weights @ self.conditions
+
+
 class AttributeEmbedding(nn.ModuleList):
     """A token for each attribute. A missing one has features of zero, which leaves its layer's bias."""
 
@@ -405,6 +438,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         attributes: For each its `name`, `kind` and number of `features`, with what the pipeline needs to compute those.
         control: Of the picture that the model follows: each channel's `mean` and `std`, and the `factor` by which its
             sides are longer than those of the model's input.
+        num_layouts: How many arrangements of a whole picture it can learn and recall.
     """
 
     _supports_gradient_checkpointing = True
@@ -446,6 +480,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         pixel_range: bool = False,
         attributes: Sequence[Mapping[str, Any]] | None = None,
         control: Mapping[str, Any] | None = None,
+        num_layouts: int = 0,
     ) -> None:
         super().__init__()
         self.check_config()
@@ -507,6 +542,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
             self.head = DetailHead(width, conv_channels, 2 * in_channels if gaussian_head else in_channels, stride)
         else:
             zeroed(self.output)
+        self.layouts = Layouts(num_layouts, input_channels, width) if num_layouts else None
         # The trainer sets this, to say how each image was augmented. It has no bias, so sampling does without it.
         self.augmentation_projection: nn.Linear | None = None
         self.gradient_checkpointing = False
@@ -666,6 +702,10 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         rows, columns = patches.shape[2:]
         image = patches.flatten(2).transpose(1, 2).contiguous()  # (B, rows * columns, D)
         image = image + self.embed_positions(rows, columns, image)
+        if self.layouts:
+            recalled_tokens, recalled_condition = self.layouts(x, condition, rows, columns)
+            image = image + recalled_tokens.to(image.dtype)
+            condition = condition + recalled_condition
 
         condition = F.silu(condition)[:, None]  # (B, 1, D)
         image = self.run_blocks(image, text, condition, text_mask, rows)
