@@ -9,6 +9,7 @@ from mmdit_diffusers import MMDiTPipeline
 from mmdit_diffusers.data.draws import Draws
 from mmdit_diffusers.engine.guide import Guide
 from mmdit_diffusers.objectives.distillation import Distillation
+from mmdit_diffusers.pipeline_mmdit import Guidance, detail_bands
 from mmdit_diffusers.recipe.defaults import GUIDE
 
 
@@ -47,16 +48,18 @@ def test_the_guide_is_saved_and_goes_with_its_pipeline(kind, tmp_path):
     assert not any(tmp_path.glob("guide/*.safetensors")) and MMDiTPipeline.from_pretrained(tmp_path).guide is None
 
 
-def test_distillation_builds_the_guide_in():
+@pytest.mark.parametrize("is_balanced", [False, True])
+def test_distillation_builds_the_guide_in(is_balanced):
     pipe, student = guided_pipeline(class_names=None), tiny_model(class_names=None, jump_embedding=True)
-    objective = Distillation(pipe.transformer, 2.0, {}, 1.0, teacher_steps=1, guide=pipe.guide)
+    pipe.register_to_config(balanced_guidance=is_balanced)
+    objective = Distillation(pipe.transformer, 2.0, {}, 1.0, 1, guide=pipe.guide, is_balanced=is_balanced)
     batch = objective.draw({"data": torch.zeros(1, 3, 8, 8)}, Draws(0, 0, 1, range(1), torch.device("cpu")))
     taught = batch["noise"] - draw(pipe, latents=batch["noise"], num_inference_steps=1, output_type="latent")
     error = student(batch["noise"], 1000, jump=torch.tensor([1000.0])).sample - taught
     torch.testing.assert_close(objective.losses(student, batch)["distillation"], error.square().mean())
 
 
-@pytest.mark.parametrize(("steps", "last_followed"), [(100, 30), (2000, 400), (10_000, 1200)])
+@pytest.mark.parametrize(("steps", "last_followed"), [(100, 30), (800, 200), (10_000, 2000)])
 def test_the_guide_is_the_average_of_early_on(steps, last_followed):
     average = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
     guide = Guide(average, GUIDE)
@@ -91,10 +94,25 @@ def test_extrapolation_makes_euler_second_order_and_leaves_other_schedulers_alon
     )
 
 
-def test_a_stored_interval_is_the_default_of_a_call(tmp_path):
-    pipe = tiny_pipeline()
-    pipe.register_to_config(guidance_scale=2.0, guidance_interval=[0, 0.6])
+@pytest.mark.parametrize("size", [(32, 32), (19, 45), (1, 1)])
+def test_balanced_guidance_changes_neither_the_mean_colour_nor_any_octaves_strength(size):
+    better, worse, noisy = torch.randn(3, 2, 3, *size, generator=seeded())
+    bands = torch.stack(detail_bands(noisy))
+    torch.testing.assert_close(bands.sum(0), noisy - noisy.mean((2, 3), keepdim=True))
+
+    push = Guidance(3.0, is_balanced=True).steer(better, worse, noisy) - better
+    assert push.mean((2, 3)).abs().max() < 1e-5
+    assert (push * bands).mean((2, 3, 4)).abs().max() < 1e-5
+    if size != (1, 1):
+        assert (push - 2 * (better - worse)).norm() < 0.1 * push.norm(), "all else of the push is kept"
+
+
+def test_balance_is_stored_and_applies_only_to_a_guide(tmp_path):
+    plain, pipe = guided_pipeline(), guided_pipeline()
+    pipe.register_to_config(balanced_guidance=True)
     pipe.save_pretrained(tmp_path)
-    stored = draw(MMDiTPipeline.from_pretrained(tmp_path))
-    assert torch.equal(stored, draw(pipe, guidance_interval=(0, 0.6)))
-    assert not torch.allclose(stored, draw(pipe, guidance_interval=(0, 1)))
+    images = draw(MMDiTPipeline.from_pretrained(tmp_path), class_labels=0)
+    torch.testing.assert_close(images, draw(pipe, class_labels=0), atol=1e-4, rtol=0)
+    assert not torch.allclose(images, draw(plain, class_labels=0), atol=0.01)
+    plain.guide = pipe.guide = None
+    assert torch.equal(draw(pipe, class_labels=0), draw(plain, class_labels=0))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..data.draws import Draws
 from ..data.fields import Batch
 from ..modeling_mmdit import MMDiTTransformer2DModel
+from ..pipeline_mmdit import Guidance
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Distillation:
     shift: float
     teacher_steps: int
     guide: MMDiTTransformer2DModel | None = None  # the teacher's
-    guided_up_to: float = 1.0  # in sigma
+    is_balanced: bool = False  # the teacher's guidance
 
     def sigma(self, place: Tensor) -> Tensor:
         """The teacher's sampling grid, from the data at place 0 to pure noise."""
@@ -43,8 +44,8 @@ class Distillation:
         if "control" in conditions:  # which guidance never leaves out
             null["control"] = conditions["control"]
         weaker = self.guide or self.teacher
-        guided = weaker(noisy, timestep, **null).sample.lerp(velocity, self.guidance_scale)
-        guided = torch.where(timestep.view(-1, 1, 1, 1) <= 1000 * self.guided_up_to, guided, velocity)
+        guidance = Guidance(self.guidance_scale, is_balanced=self.is_balanced and self.guide is not None)
+        guided = guidance.steer(velocity, weaker(noisy, timestep, **null).sample, noisy)
         return self.teacher.within_range(guided, noisy, timestep)  # as the student's is
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:

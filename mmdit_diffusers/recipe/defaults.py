@@ -18,6 +18,7 @@ from ..modeling_mmdit import MOST_PATCHES_A_SIDE
 from ..pipeline_mmdit import latent_channels, vae_factor
 from ..storage import Json
 from . import schema
+from .layouts import count_layouts
 from .overrides import with_architecture, with_given_values
 from .presets import ARTICLE_PRESETS, autoencoder_config
 from .sd3 import for_sd3, without_watching
@@ -25,6 +26,9 @@ from .sizing import Plan, Planner
 from .small_sets import against_memorising, with_augmentation
 
 LOGIT_MEAN = 0.1  # of sigma: a little towards noise, where the layout of a picture is decided
+# A cramped model keeps to the middle noise levels, where shapes form.
+CRAMPED_LOGIT_MEAN = -0.1
+CRAMPED_LOGIT_STD = 0.75
 WEIGHT_DECAY = 0.1  # Muon's updates never shrink, so without it the activations outgrow fp16
 WHITEN_WIDTH = 256  # beyond it, the optimizer's state for whitening would outweigh the model
 EMA_POWER = 17  # the average spans about the last twentieth of the run, however long
@@ -48,9 +52,7 @@ MUON = schema.Muon(
 )
 ADAMW = schema.AdamW(beta1=0.9, beta2=0.95, eps=1e-8, weight_decay=WEIGHT_DECAY)
 # A guide that is too weak steers samples to flat, harsh colours.
-GUIDE = schema.Guide(share=0.12, least_steps=400, most_share=0.3)
-LARGE_SHIFT = 1.5  # that of 48 pixels a side
-GUIDED_SHARE = 0.75  # of the steps, in large pictures
+GUIDE = schema.Guide(share=0.2, least_steps=200, most_share=0.3)
 CONTROL_VALUES = 2**24  # that a control picture's mean and spread are measured on
 
 
@@ -69,7 +71,7 @@ def choose_recipe(config: TrainConfig, inputs: Inputs, machine: Machine) -> sche
     elif config.model.preset in ARTICLE_PRESETS:
         recipe = for_article(recipe, config, inputs)
     else:
-        recipe = for_new_model(recipe, config, inputs, plan)
+        recipe = for_new_model(recipe, planner, plan)
     if planner.could_memorise:
         recipe = against_memorising(recipe, planner, plan)
     if planner.could_memorise and inputs.is_sd3:
@@ -118,7 +120,7 @@ def common_recipe(config: TrainConfig, plan: Plan) -> schema.Recipe:
         ),
         optimization=schema.Optimization(ADAMW, MUON, asked.max_grad_norm, EMA_POWER, ema_decay=None),
         sampling=schema.Sampling(
-            "second_order_euler", shift=1.0, num_inference_steps=10, guidance_scale=1.0, guided_up_to=1.0
+            "second_order_euler", shift=1.0, num_inference_steps=10, guidance_scale=1.0, balanced_guidance=False
         ),
         denoising=None,
         distillation=None,
@@ -126,27 +128,31 @@ def common_recipe(config: TrainConfig, plan: Plan) -> schema.Recipe:
     )
 
 
-def for_new_model(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs, plan: Plan) -> schema.Recipe:
+def for_new_model(recipe: schema.Recipe, planner: Planner, plan: Plan) -> schema.Recipe:
+    config = planner.config
+    inputs = planner.inputs
     model = transformer_config(config, inputs, plan.patch_size) | plan.size.config()
     model["pixel_range"] = inputs.vae is None
     model["data_std"] = data_std(config, inputs)
-    model = with_architecture(model, inputs.architecture)
     shift = resolution_shift(inputs.model_size)
+    denoising = schema.Denoising(LOGIT_MEAN + math.log(shift), logit_std=1.0)
+    if planner.is_cramped(plan.size):
+        model["num_layouts"] = count_layouts(inputs.data)
+        shift = math.sqrt(shift)  # it gains more from detail than from the highest noise
+        denoising = schema.Denoising(CRAMPED_LOGIT_MEAN + math.log(shift), CRAMPED_LOGIT_STD)
+    model = with_architecture(model, inputs.architecture)
     whitening = WHITENING if plan.size.width <= WHITEN_WIDTH else None
     is_guided = can_be_guided(config, inputs)
-    sampling = replace(
-        recipe.sampling,
-        shift=shift,
-        guidance_scale=guidance_scale(inputs) if is_guided else 1.0,
-        guided_up_to=guided_up_to(config, inputs, shift),
-    )
+    sampling = replace(recipe.sampling, shift=shift)
+    if is_guided:
+        sampling = with_guidance(sampling, planner, has_layouts=bool(model.get("num_layouts")))
     return replace(
         recipe,
         model=model,
         guide=GUIDE if is_guided else None,
         optimization=replace(recipe.optimization, muon=replace(MUON, whitening=whitening)),
         sampling=sampling,
-        denoising=schema.Denoising(LOGIT_MEAN + math.log(shift), logit_std=1.0),
+        denoising=denoising,
     )
 
 
@@ -173,7 +179,7 @@ def for_fine_tuning(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) 
         shift=shift,
         num_inference_steps=inputs.base.config.num_inference_steps,
         guidance_scale=inputs.base.config.guidance_scale,
-        guided_up_to=inputs.base.config.guidance_interval[1],
+        balanced_guidance=inputs.base.config.balanced_guidance,
     )
     recipe = replace(recipe, sampling=sampling, denoising=schema.Denoising(LOGIT_MEAN + math.log(shift), logit_std=1.0))
     rank = config.model.rank
@@ -193,7 +199,7 @@ def for_distillation(recipe: schema.Recipe, inputs: Inputs) -> schema.Recipe:
         with_learning_rate(recipe, recipe.schedule.learning_rate / 4),
         batching=replace(recipe.batching, condition_dropout=0.0),
         sampling=schema.Sampling(
-            "euler", base_shift(inputs), num_inference_steps=2, guidance_scale=1.0, guided_up_to=1.0
+            "euler", base_shift(inputs), num_inference_steps=2, guidance_scale=1.0, balanced_guidance=False
         ),
         distillation=schema.Distillation(teacher_steps=16),
     )
@@ -261,21 +267,18 @@ def can_be_guided(config: TrainConfig, inputs: Inputs) -> bool:
     return not config.model.upsample_from and bool(config.optimization.condition_dropout or not is_conditional)
 
 
-def guidance_scale(inputs: Inputs) -> float:
+def with_guidance(sampling: schema.Sampling, planner: Planner, has_layouts: bool) -> schema.Sampling:
     """The more there is to get right, the more guidance helps before it costs variety."""
-    data = inputs.data
+    data = planner.inputs.data
     if data.pixel_format.get("dtype") and data.shape[3] not in (1, 3):  # guidance would distort measurements
-        return 1.0
-    if inputs.text_encoder or data.shape[3] > 1:
-        return 2.0
-    return 1.3
-
-
-def guided_up_to(config: TrainConfig, inputs: Inputs, shift: float) -> float:
-    """In large pictures, guiding the first steps drives some samples to one flat colour. Prompts need those steps."""
-    if shift < LARGE_SHIFT or inputs.vae or inputs.text_encoder or config.model.objective != "flow":
-        return 1.0
-    return round(shift * GUIDED_SHARE / (1 + (shift - 1) * GUIDED_SHARE), 3)
+        return sampling
+    if data.shape[3] == 1 and not planner.inputs.text_encoder:
+        return replace(sampling, guidance_scale=1.3)
+    if has_layouts:  # the guide lacks them, and so is weaker than usual
+        return replace(sampling, guidance_scale=1.7)
+    if planner.draws_rich_pictures:
+        return replace(sampling, guidance_scale=2.2, balanced_guidance=True)
+    return replace(sampling, guidance_scale=2.0)
 
 
 def resolution_shift(size: Sequence[int]) -> float:

@@ -55,7 +55,7 @@ def recipe_from_plan(plan: Mapping[str, Json], settings: Mapping[str, Json]) -> 
             shift=plan["shift"],
             num_inference_steps=plan["num_inference_steps"],
             guidance_scale=plan["guidance_scale"],
-            guided_up_to=1.0,
+            balanced_guidance=False,
         ),
         denoising=None if distilling or autoencoding else schema.Denoising(plan["logit_mean"], logit_std=1.0),
         distillation=schema.Distillation(teacher_steps=16) if distilling else None,

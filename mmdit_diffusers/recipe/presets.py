@@ -35,7 +35,7 @@ class Size:
 
 SIZES = {
     "micro": Size(layers=2, width=64, tokens=64, conv_channels=32, mlp_kernel=3),
-    "tiny": Size(layers=3, width=96, tokens=64, conv_channels=48, mlp_kernel=3),
+    "tiny": Size(layers=3, width=96, tokens=64, conv_channels=32, mlp_kernel=3),
     "mini": Size(layers=6, width=160, tokens=64, conv_channels=48),
     "small": Size(layers=8, width=256, tokens=256, conv_channels=64),
     "base": Size(layers=12, width=384, tokens=256, conv_channels=64),

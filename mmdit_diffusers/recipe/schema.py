@@ -143,7 +143,7 @@ class Sampling:
     shift: float
     num_inference_steps: int
     guidance_scale: float
-    guided_up_to: float  # in sigma
+    balanced_guidance: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ def for_sd3(recipe: schema.Recipe, config: TrainConfig, inputs: Inputs) -> schem
         schedule=replace(recipe.schedule, learning_rate=rate),
         optimization=replace(recipe.optimization, adamw=ADAMW, muon=None),
         sampling=schema.Sampling(
-            "euler", shift, base.config.num_inference_steps, base.config.guidance_scale, guided_up_to=1
+            "euler", shift, base.config.num_inference_steps, base.config.guidance_scale, balanced_guidance=False
         ),
         denoising=schema.Denoising(logit_mean=math.log(shift), logit_std=1.0),
     )

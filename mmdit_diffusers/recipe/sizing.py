@@ -12,7 +12,7 @@ from ..inputs import Inputs
 from ..modeling_mmdit import CONTROL_PATCHES
 from .presets import ARTICLE_PRESETS, AUTOMATIC, RECOMPUTE_PARAMETERS, SIZES, Size
 
-LEAST_SAMPLES = 75_000  # that the smallest model needs to see; a larger one needs more
+LEAST_SAMPLES = 60_000  # that the smallest model needs to see; a larger one needs more
 CPU_BATCH = 64  # of all processes together, since they share the cores
 LEAST_CPU_BATCH = 16
 GPU_BATCH = 256  # for each device: with fewer, a small model's step is no shorter
@@ -26,6 +26,7 @@ USUAL_TEXT_TOKENS = 16
 QUERY_TOKENS = 2
 # After more passes than this, even augmented runs draw their training pictures again, if not pixel for pixel.
 MOST_PASSES = 1000
+RICH_VALUES = 2000  # in a picture: colour at 32 pixels a side has more, and grey fewer
 LEAST_STEPS = 300  # that any model needs, however few its pictures
 
 
@@ -174,6 +175,23 @@ class Planner:
         base = self.inputs.base
         upsamples = asked.upsample_from or (base and base.transformer.config.upsample_from)
         return not (upsamples or asked.objective == "vae" or asked.distill_from or asked.preset in ARTICLE_PRESETS)
+
+    @property
+    def draws_rich_pictures(self) -> bool:
+        """Whether a new flow must invent pictures of many pixels, with no text or picture to go by.
+
+        Deep images do not count: they are measurements, whose statistics matter more than their look.
+        """
+        asked = self.config.model
+        inputs = self.inputs
+        is_led = inputs.text_encoder or inputs.data.is_paired or asked.upsample_from
+        is_new_flow = asked.objective == "flow" and not inputs.base and asked.preset not in ARTICLE_PRESETS
+        is_rich = math.prod(inputs.data.shape[1:]) >= RICH_VALUES and not inputs.data.pixel_format.get("dtype")
+        return is_new_flow and is_rich and not (is_led or inputs.vae)
+
+    def is_cramped(self, size: Size) -> bool:
+        """Whether the model can learn only a part of what its pictures hold, so that the recipe must choose which."""
+        return self.draws_rich_pictures and size.parameters <= SIZES["tiny"].parameters
 
     def most_steps(self, batch_size: int) -> int:
         """With large batches, copying comes after a number of steps and not of passes (Bonnaire et al. 2025)."""

@@ -13,6 +13,8 @@ AUGMENTATION = schema.Augmentation(
     probability=0, zoom_std=0.2, most_degrees=30, shift_std=0.125, colour_std=0.12, text_noise=0
 )
 PLAIN_PASSES = 25  # over the data, up to which a run is not augmented
+CRAMPED_PLAIN_PASSES = 150  # a cramped model memorises late, and has no capacity to spare for changed pictures
+FULL_AUGMENTATION = 0.7  # at the most passes
 MOST_AUGMENTATION = 0.9
 UNWATCHED_PASSES = 50
 MOST_TEXT_NOISE = 2.0
@@ -36,8 +38,9 @@ def against_memorising(recipe: schema.Recipe, planner: Planner, plan: Plan) -> s
     repeats = rare_class_repeats(data, passes)
     recipe = replace(recipe, overfitting=overfitting, batching=replace(recipe.batching, class_repeats=repeats))
     most_seen = passes * math.sqrt(max(repeats.values(), default=1))  # between the rare pictures' need and the rest's
-    decades = math.log10(max(1, most_seen / PLAIN_PASSES))
-    return with_augmentation(recipe, data, round(min(MOST_AUGMENTATION, 0.27 * decades**2), 2))
+    plain_passes = CRAMPED_PLAIN_PASSES if planner.is_cramped(plan.size) else PLAIN_PASSES
+    risk = math.log(max(1, most_seen / plain_passes)) / math.log(MOST_PASSES / plain_passes)
+    return with_augmentation(recipe, data, round(min(MOST_AUGMENTATION, FULL_AUGMENTATION * risk**2), 2))
 
 
 def rare_class_repeats(data: Dataset, passes: float) -> dict[str, int]:

@@ -100,7 +100,7 @@ class GenerationTask:
             shift=self.recipe.sampling.shift,
             teacher_steps=self.recipe.distillation.teacher_steps,
             guide=self.base_guide,
-            guided_up_to=self.inputs.base.config.guidance_interval[1],
+            is_balanced=self.inputs.base.config.balanced_guidance,
         )
 
     def draw(self, batch: Batch, draws: Draws) -> Batch:
@@ -114,6 +114,7 @@ class GenerationTask:
         further_encoders: dict[str, Any] = {
             name: getattr(self.sd3, name, None) for name in (*TEXT_ENCODERS[1:], *TOKENIZERS[1:])
         }
+        guide = without_layouts(trained.guide) if trained.guide else self.base_guide
         pipe = MMDiTPipeline(
             trained.model,
             self.scheduler(),
@@ -122,9 +123,9 @@ class GenerationTask:
             inputs.tokenizer,
             num_inference_steps=self.recipe.sampling.num_inference_steps,
             guidance_scale=self.recipe.sampling.guidance_scale,
-            guidance_interval=[0.0, self.recipe.sampling.guided_up_to],
+            balanced_guidance=self.recipe.sampling.balanced_guidance,
             max_sequence_length=inputs.base.config.max_sequence_length if inputs.base else inputs.max_sequence_length,
-            guide=None if self.recipe.distillation else trained.guide or self.base_guide,
+            guide=None if self.recipe.distillation else guide,
             second_order=self.recipe.sampling.flow_scheduler == "second_order_euler",
             pixels=inputs.data.pixel_format or None,
             control_pixels=(inputs.data.control and inputs.data.control.pixel_format) or None,
@@ -261,6 +262,16 @@ def for_sampling(model: ModelMixin) -> ModelMixin:
     model = with_weights(model, {})
     model.augmentation_projection = None
     return model
+
+
+def without_layouts(guide: ModelMixin) -> ModelMixin:
+    """Layouts are learnt early. A guide that knew them would steer samples away from them."""
+    if guide.layouts is None:
+        return guide
+    guide = with_weights(guide, {})
+    guide.layouts = None
+    guide.register_to_config(num_layouts=0)
+    return guide
 
 
 def rows_alike(data: Dataset, examples: np.ndarray, count: int) -> np.ndarray:

@@ -42,6 +42,7 @@ from torch import Tensor, nn
 FORMAT_VERSION = 2
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 MOST_STEPS = 1000
+COARSEST_BLOCKS = 4  # along a picture, in the coarsest octave but one
 MOST_GUIDANCE = 100
 VAE_SLICE_PIXELS = 2**17
 UPSAMPLER_NOISE = 0.1
@@ -720,12 +721,38 @@ def without_idle_mask(conditioning: Conditioning) -> Conditioning:
     return {key: value for key, value in conditioning.items() if key != "encoder_attention_mask" or not value.all()}
 
 
+def detail_bands(images: Tensor) -> list[Tensor]:
+    """Octaves from fine to coarse, each (B, C, H, W). They are orthogonal, and sum to the images less their means."""
+    height, width = images.shape[2:]
+    levels = [images]
+    side = 2
+    while side <= max(height, width) / COARSEST_BLOCKS:
+        means = F.avg_pool2d(images, side, ceil_mode=True)
+        levels.append(F.interpolate(means, scale_factor=side)[..., :height, :width])
+        side *= 2
+    levels.append(images.mean((2, 3), keepdim=True))
+    return [finer - coarser for finer, coarser in itertools.pairwise(levels)]
+
+
+def balanced(push: Tensor, noisy: Tensor) -> Tensor:
+    """Without the parts that would only tint `noisy`, or make an octave of its detail stronger or weaker.
+
+    Those feed on themselves from step to step, until a plain picture is flat and a busy one is all specks.
+    """
+    push = push - push.mean((2, 3), keepdim=True)
+    for band in detail_bands(noisy):
+        direction = F.normalize(band.flatten(1)).view_as(band)
+        push = push - direction * (push * direction).sum((1, 2, 3), keepdim=True)
+    return push
+
+
 @dataclass
 class Guidance:
     """Steering away from a worse prediction (Ho and Salimans 2022), at some noise levels (Kynkäänniemi et al. 2024)."""
 
     scale: float
-    interval: Sequence[float]  # of timestep / 1000
+    interval: Sequence[float] = (0.0, 1.0)  # of timestep / 1000
+    is_balanced: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.scale <= MOST_GUIDANCE:
@@ -740,6 +767,13 @@ class Guidance:
     def applies_at(self, timestep: float) -> bool:
         low, high = self.interval
         return self.is_on and low <= timestep / 1000 <= high
+
+    def steer(self, better: Tensor, worse: Tensor, noisy: Tensor) -> Tensor:
+        """From two predictions for `noisy`, all (B, C, H, W)."""
+        if not self.is_balanced:
+            return worse.lerp(better, self.scale)
+        push = balanced(better.float() - worse.float(), noisy.float())
+        return (better + (self.scale - 1) * push).to(better.dtype)
 
 
 class Extrapolator:
@@ -794,7 +828,7 @@ class Predictor:
             positive, negative = self.evaluate(self.model, torch.cat([latents, latents]), index, self.both).chunk(2)
         else:
             return self.evaluate(self.model, latents, index, self.positive)
-        return negative.lerp(positive, self.guidance.scale)
+        return self.guidance.steer(positive, negative, latents)
 
     def evaluate(self, model: ModelCall, latents: Tensor, index: int, conditioning: Conditioning) -> Tensor:
         times = {"timestep": self.timesteps[index].float().expand(len(latents))}
@@ -1324,10 +1358,11 @@ class MMDiTLoraMixin(LoraBaseMixin):
 class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     """Draws images with an MMDiT, from classes, prompts or nothing, in pixels or in a VAE's latents.
 
-    `num_inference_steps`, `guidance_scale` and `guidance_interval` are the defaults of a call.
+    `num_inference_steps` and `guidance_scale` are the defaults of a call.
     `training` holds the facts for the card.
     `guide` is a weaker model of the same data, which guidance then steers away from (Karras et al. 2024). With
-    `second_order`, the Euler scheduler is given velocities that are extrapolated from the step before.
+    `second_order`, the Euler scheduler is given velocities that are extrapolated from the step before. With
+    `balanced_guidance`, the guide changes a picture's shapes, but not its mean colour or its amount of detail.
     `pixels` and `control_pixels` hold the `PixelFormat` of its pictures, and of those that it follows.
     With `text_encoder_2`, prompts are encoded as Stable Diffusion 3 does: by two CLIPs, and a T5 if there is one.
     """
@@ -1357,7 +1392,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         tokenizer_2: Any = None,
         text_encoder_3: torch.nn.Module | None = None,
         tokenizer_3: Any = None,
-        guidance_interval: list | None = None,
+        balanced_guidance: bool = False,
     ) -> None:
         super().__init__()
         if format_version > FORMAT_VERSION:
@@ -1379,7 +1414,7 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
         self.register_to_config(
             num_inference_steps=num_inference_steps,
             guidance_scale=guidance_scale,
-            guidance_interval=guidance_interval or [0.0, 1.0],
+            balanced_guidance=balanced_guidance,
             max_sequence_length=max_sequence_length,
             training=training,
             format_version=format_version,
@@ -1637,9 +1672,8 @@ class MMDiTPipeline(DiffusionPipeline, MMDiTLoraMixin):
     def _guidance(self, scale: float | None, interval: Sequence[float] | None) -> Guidance:
         if scale is None:
             scale = self.config.guidance_scale
-        if interval is None:
-            interval = self.config.guidance_interval
-        guidance = Guidance(scale, interval)
+        is_balanced = self.config.balanced_guidance and self.guide is not None
+        guidance = Guidance(scale, (0.0, 1.0) if interval is None else interval, is_balanced)
         if guidance.is_on and self.transformer.config.jump_embedding:
             raise PipelineError("Guidance is built into a distilled model; leave it at 1.")
         return guidance

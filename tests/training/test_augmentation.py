@@ -61,7 +61,8 @@ def test_its_strength_follows_the_passes_unless_it_is_given():
         augmentation = recipe("CPU", (count, 32, 32, 3), max_train_steps=2000, **flags).augmentation
         return augmentation.probability if augmentation else 0
 
-    assert 0.9 >= probability(30) > probability(300) > probability(3000) > probability(50_000) == 0
+    assert 0.9 >= probability(30) > probability(300) > probability(3000) == 0
+    assert probability(3000, preset="mini") > probability(50_000, preset="mini") == 0, "a larger model memorises sooner"
     assert probability(30, augment=0) == 0 and probability(50_000, augment=0.25) == 0.25
     assert probability(30, upsample_from=8) == probability(30, objective="vae") == 0
 

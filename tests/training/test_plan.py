@@ -47,6 +47,7 @@ def machine(name):
 def planner(name="CPU", shape=DATA["CIFAR-10"], **flags):
     data = Dataset(None, "", list(shape), ["a", "b"], None, [], "")
     data.conditions = np.arange(len(data.class_names))
+    data.thumbnails = np.zeros((1, 8, 8, shape[3]), np.uint8)
     return Planner(TrainConfig.from_flags(flags), Inputs(data), machine(name))
 
 
@@ -101,19 +102,30 @@ def test_the_model_grows_with_the_budget_and_the_device_but_not_past_the_data():
     assert parameters(recipe("H100", (100, 32, 32, 3))) < 1e6
 
 
-@pytest.mark.parametrize(("preset", "count"), [("tiny", 0.9e6), ("base", 63e6), ("xl", 520e6), ("xxl", 1e9)])
+@pytest.mark.parametrize(("preset", "count"), [("tiny", 0.85e6), ("base", 63e6), ("xl", 520e6), ("xxl", 1e9)])
 def test_preset_sizes(preset, count):
     assert parameters(recipe(preset=preset)) == pytest.approx(count, rel=0.06)
 
 
 def test_patch_and_shift_follow_the_resolution():
     recipes = [recipe("CPU", (1000, side, side, 3), preset="tiny") for side in (16, 32, 128)]
-    assert [(each.model["patch_size"], each.sampling.shift) for each in recipes] == [(2, 1), (4, 1), (16, 4)]
+    assert [(each.model["patch_size"], each.sampling.shift) for each in recipes] == [(2, 1), (4, 1), (16, 2)]
+    assert recipe("H100", (1000, 128, 128, 3), preset="small").sampling.shift == 4
 
 
-def test_large_pictures_begin_unguided():
-    limits = [recipe("CPU", (1000, side, side, 3)).sampling.guided_up_to for side in (32, 64, 128)]
-    assert limits == pytest.approx([1, 6 / 7, 12 / 13], abs=1e-3)
+@pytest.mark.parametrize(
+    ("channels", "flags", "logit_std", "is_balanced"),
+    [
+        (3, {}, 0.75, True),
+        (3, {"preset": "small"}, 1, True),
+        (1, {}, 1, False),
+        (3, {"upsample_from": 8}, 1, False),
+        (3, {"objective": "ddpm"}, 1, False),
+    ],
+)
+def test_rich_pictures_get_balanced_guidance_and_small_models_the_middle_noise(channels, flags, logit_std, is_balanced):
+    chosen = recipe("CPU", (5000, 32, 32, channels), **flags)
+    assert (chosen.denoising.logit_std, chosen.sampling.balanced_guidance) == (logit_std, is_balanced)
 
 
 def test_a_cpu_takes_fewer_large_images_at_a_step():
