@@ -55,7 +55,7 @@ def test_a_jump_is_a_guided_teacher_step_and_then_the_students_own_jump():
 
 def test_a_student_in_pixels_is_asked_for_nothing_beyond_their_range():
     teacher, student = tiny_model(pixel_range=True), tiny_model(pixel_range=True, jump_embedding=True)
-    objective = Distillation(teacher, 1000.0, {"class_labels": torch.tensor([3])}, shift=1.0, teacher_steps=16)
+    objective = Distillation(teacher, 100.0, {"class_labels": torch.tensor([3])}, shift=1.0, teacher_steps=16)
     batch = drawn(objective) | {"start": torch.full((4,), 16.0), "end": torch.full((4,), 15.0)}
     # From sigma 1, two velocities differ as their clean images do.
     assert 0 < objective.losses(student, batch)["distillation"] <= 2**2

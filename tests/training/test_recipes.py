@@ -24,6 +24,7 @@ from mmdit_diffusers.recipe.defaults import choose_recipe
 def recipe(architecture=None, **flags):
     data = Dataset(None, "", [10**6, 32, 32, 4], [str(label) for label in range(1000)], None, [], "")
     data.conditions = np.arange(len(data.class_names))
+    data.thumbnails = np.zeros((1, 8, 8, 4), np.uint8)
     config = configure({"max_train_steps": 1000} | flags)
     machine = Machine.of(torch.device("cpu"), 1, "no")
     return choose_recipe(config, Inputs(data, architecture=architecture or {}), machine)
