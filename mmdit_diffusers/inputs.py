@@ -77,6 +77,8 @@ def load_inputs(config: TrainConfig, source: DataSource | None, began_in_0_2: bo
         raise UserError("--conditioning_image_column cannot be combined with --upsample_from or --objective vae.")
     if base:
         check_base(asked, base, data)
+        if not began_in_0_2:  # which passed over the flag
+            check_sequence_length(asked, base)
         return replace(inputs, text_encoder=base.text_encoder, tokenizer=base.tokenizer)
     if asked.text_encoder and not data.captions:
         raise UserError(f"--text_encoder needs captions, but the data is {data.summary()}.")
@@ -165,6 +167,12 @@ def check_base(asked: ModelConfig, base: MMDiTPipeline, data: Dataset) -> None:
     unknown = sorted(set(data.class_names or []) - set(base.class_names))
     if asked.distill_from and base.class_names and unknown:
         raise UserError(f"The teacher does not know the classes {unknown[:5]}; fine-tune it on them first.")
+
+
+def check_sequence_length(asked: ModelConfig, base: MMDiTPipeline) -> None:
+    own = base.config.max_sequence_length
+    if base.text_encoder and asked.max_sequence_length not in (ModelConfig.max_sequence_length, own):
+        raise UserError(f"{asked.base} reads {own} tokens, and training keeps that; leave --max_sequence_length out.")
 
 
 def check_further_conditions(asked: ModelConfig, base: MMDiTPipeline, data: Dataset) -> None:

@@ -58,6 +58,12 @@ def test_data_of_another_kind_is_refused(trained, captioned, tmp_path):
         train(tmp_path, captioned, pretrained_model_name_or_path=trained)
 
 
+def test_another_caption_length_than_the_bases_is_refused(captioned, t5, tmp_path):
+    base = train(tmp_path / "base", captioned, 1, text_encoder=t5, max_sequence_length=4)
+    with pytest.raises(SystemExit, match="reads 4 tokens"):
+        train(tmp_path / "tuned", captioned, pretrained_model_name_or_path=base, max_sequence_length=8)
+
+
 def test_an_adapter_brings_its_classes_and_equals_the_merged_pipeline(trained, adapter):
     pipe = MMDiTPipeline.from_pretrained(trained)
     original = draw(pipe)
