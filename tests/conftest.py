@@ -59,7 +59,7 @@ def gpu(monkeypatch):
 @pytest.fixture(scope="session")
 def stored(tmp_path_factory):
     """What released versions wrote, by format. Copy it before changing it."""
-    folders = {version: tmp_path_factory.mktemp(f"format-{version}") for version in (1, 2)}
+    folders = {version: tmp_path_factory.mktemp(f"format-{version}") for version in (1, 2, 3)}
     for version, folder in folders.items():
         shutil.unpack_archive(helpers.ROOT / "tests" / "stored" / f"format-{version}.tar.xz", folder)
     return folders

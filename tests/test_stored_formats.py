@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from mmdit_diffusers import MMDiTPipeline
 from mmdit_diffusers.recipe import defaults
 
-BASES = {1: "base", 2: "run/checkpoint-305"}
-ADAPTERS = {1: "run/checkpoint-4", 2: "adapter/checkpoint-4"}
+BASES = {1: "base", 2: "run/checkpoint-305", 3: "run/checkpoint-25"}
+ADAPTERS = {1: "run/checkpoint-4", 2: "adapter/checkpoint-4", 3: "adapter/checkpoint-4"}
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +71,14 @@ def test_a_format_2_run_resumes_and_does_so_again_from_its_new_format(stored, tm
     assert_resumed(train(run, stored[2] / "data.npz", 308), 308, "head.out.weight", stored[2], "resumed_head")
 
 
-def test_a_format_2_adapters_run_resumes(stored, tmp_path):
-    run = shutil.copytree(stored[2] / "adapter", tmp_path / "run")
-    train(run, stored[2] / "data.npz", 6, pretrained_model_name_or_path=stored[2] / BASES[2], rank=2)
-    assert_resumed(run, 6, "head.out.lora_B.default.weight", stored[2], "resumed_adapter")
+def test_a_format_3_run_resumes(stored, tmp_path):
+    run = shutil.copytree(stored[3] / "run", tmp_path / "run")
+    train(run, stored[3] / "data.npz", 28, preset="micro", model_config=stored[3] / "model.yaml", augment=0.5)
+    assert_resumed(run, 28, "layouts.patches", stored[3], "resumed_layouts")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_later_adapters_run_resumes(version, stored, tmp_path):
+    run = shutil.copytree(stored[version] / "adapter", tmp_path / "run")
+    train(run, stored[version] / "data.npz", 6, pretrained_model_name_or_path=stored[version] / BASES[version], rank=2)
+    assert_resumed(run, 6, "head.out.lora_B.default.weight", stored[version], "resumed_adapter")
