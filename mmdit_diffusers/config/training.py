@@ -146,7 +146,7 @@ class OptimizationConfig(Section):
     weighting_scheme: Literal["logit_normal", "uniform"] | None = None
     # The mean of their logits; higher is noisier. Default: from the resolution.
     logit_mean: float | None = None
-    # The spread of their logits. Default: 1.
+    # The spread of their logits. Default: 1, or 0.75 for a small model of colour pictures.
     logit_std: float | None = None
     # Gradients are clipped to this norm.
     max_grad_norm: float = 1.0
