@@ -37,7 +37,7 @@ class Denoising:
 
     def losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         inputs = dict(batch)
-        data = inputs.pop("data")
+        data = inputs.pop("data").contiguous()
         noise = inputs.pop("noise")
         noisy = add_noise(data, noise, self.process.noise_levels(inputs["timestep"]))
         [prediction] = model(noisy, **inputs, return_dict=False)

@@ -402,7 +402,7 @@ class Preconditioning:
         """
         assert self.data_std is not None
         mean, log_std = output.chunk(2, 1)
-        variance = self.data_std**2 * (2 * log_std.clamp(*LOG_STD_RANGE)).exp()
+        variance = self.data_std**2 * (2 * F.hardtanh(log_std, *LOG_STD_RANGE)).exp()
         prediction = self.gaussian_prediction(self.centred - self.signal * mean, variance)
         return self.with_mean(self.with_mean(prediction, mean), self.guess)
 
@@ -756,7 +756,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
 
         `control`, in [-1, 1], is the picture to follow. For an upsampler that is the small picture.
         """
-        noisy = hidden_states.float()
+        noisy = hidden_states.float().contiguous()  # with so few channels last, arithmetic is not vectorised
         dtype = self.patch_embedding.weight.dtype
         timestep = torch.as_tensor(timestep, dtype=torch.float32, device=noisy.device).expand(len(noisy))
         text_mask = None if encoder_attention_mask is None else encoder_attention_mask.bool()
@@ -787,7 +787,7 @@ class MMDiTTransformer2DModel(ModelMixin, ConfigMixin, PeftAdapterMixin, Attenti
         network_input = around.network_input().to(dtype)
         if planes is not None:  # the tokens are coarse, so its detail comes in beside the noisy image
             network_input = torch.cat([network_input, planes], dim=1)
-        output = self.network(network_input, condition, tokens, text_mask).float()
+        output = self.network(network_input, condition, tokens, text_mask).contiguous().float()
         prediction = around.from_gaussian(output) if self.config.gaussian_head else around.from_correction(output)
         prediction = self.within_range(prediction, noisy, timestep).to(hidden_states.dtype)
         return Transformer2DModelOutput(sample=prediction) if return_dict else (prediction,)
