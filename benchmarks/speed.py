@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--stock_shape", type=int, nargs=3, default=[96, 4, 4], help="width, depth, patch")
     parser.add_argument("--stock_rate", type=float, default=4e-3)
     parser.add_argument("--unet_widths", type=int, nargs="+", default=[32, 64])
-    parser.add_argument("--unet_rate", type=float, default=6e-3)
+    parser.add_argument("--unet_rate", type=float, default=1.2e-2)
     args = parser.parse_args()
     if ("article" in args.peers or "article_quality" in args.parts) and not args.article:
         parser.error("the article's script is needed: give --article")
