@@ -21,7 +21,7 @@ test: lint
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 # What a machine with torch, transformers and accelerate usually still lacks. Fetch these where there is a network.
-WHEELS := diffusers simple-parsing docstring-parser importlib-metadata torch-fidelity
+WHEELS := diffusers simple-parsing docstring-parser importlib-metadata lazy-importer torch-fidelity
 
 wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest wheels $(WHEELS)
